@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := $(shell find bus host kernel plugins sandbox -type f -not -path '*/__pycache__/*')
+DEV := $(VENV)/dev.stamp
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/cellbus.stamp
+	$(BIN)/cellbus run examples/demo.py
+
+test: $(VENV)/cellbus.stamp $(DEV)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(VENV)/cellbus.stamp $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/cellbus.stamp
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+
+# A strict editable install links each file, so it is made again when one may have been added.
+$(VENV)/cellbus.stamp: pyproject.toml $(sort $(dir $(SOURCES))) | $(BIN)/pip
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
+	touch $@
+
+$(DEV): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --group dev
+	touch $@

@@ -1,0 +1,21 @@
+"""Run every benchmark, or those named, on both back ends: python benchmarks/run.py [NAME ...]"""
+
+import importlib
+import subprocess
+import sys
+
+import anyio
+
+from harness import heading
+
+NAMES = ["bench_bus", "bench_cells"]
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        name, backend = sys.argv[2:]
+        anyio.run(importlib.import_module(name).main, backend, backend=backend)
+    else:
+        heading()
+        for name in [f"bench_{each}" for each in sys.argv[1:]] or NAMES:
+            for backend in ("asyncio", "trio"):
+                subprocess.run([sys.executable, __file__, "--one", name, backend], check=True)

@@ -1,0 +1,99 @@
+"""Values as strict JSON, and back.
+
+JSON has no bytes, no NaN and only text keys, so these become one-key objects:
+``{"$bytes": base64}``, ``{"$float": "nan"}`` and ``{"$dict": [[key, value], ...]}``.
+A dict that uses one of those keys itself takes the ``$dict`` form, so nothing is ambiguous.
+"""
+
+import base64
+import dataclasses
+import enum
+import json
+import math
+from collections.abc import Mapping, Set
+from typing import Any
+
+import attrs
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
+_TAGS = frozenset({"$bytes", "$float", "$dict"})
+_ONLY_TEXT = frozenset({str})
+
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def encode(value: Any, *, sort: bool = False) -> Any:
+    """Return `value` as JSON data. Sets are always sorted, and keys too with `sort`.
+
+    Models and dataclasses become objects, and times, paths and the like become their usual
+    text. Anything else raises `TypeError`.
+    """
+    if type(value) in _AS_THEY_ARE:
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {"$float": repr(float(value))}
+    if isinstance(value, (dict, Mapping)):
+        if _ONLY_TEXT.issuperset(map(type, value)) and _TAGS.isdisjoint(value):
+            return {
+                key: item if type(item) in _AS_THEY_ARE else encode(item, sort=sort)
+                for key, item in (sorted(value.items()) if sort else value.items())
+            }
+        pairs = [[encode(key), encode(item, sort=sort)] for key, item in value.items()]
+        return {"$dict": sorted(pairs, key=dumps) if sort else pairs}
+    if isinstance(value, (list, tuple)):
+        return [encode(item, sort=sort) for item in value]
+    if isinstance(value, Set):
+        return sorted((encode(item, sort=sort) for item in value), key=dumps)
+    if isinstance(value, (bytes, bytearray)):
+        return {"$bytes": base64.b64encode(value).decode()}
+    return encode(_simplify(value), sort=sort)
+
+
+def _simplify(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.__pydantic_serializer__.to_python(value, by_alias=True, round_trip=True)
+    if isinstance(value, enum.Enum):
+        return value.value
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    if hasattr(value, "tolist"):  # Arrays, and numpy's scalars.
+        return value.tolist()
+    try:
+        return to_jsonable_python(value)
+    except PydanticSerializationError:
+        raise TypeError(
+            f"A value of type {type(value).__name__} can't be sent or stored. "
+            "Use plain data, a dataclass or a pydantic model."
+        ) from None
+
+
+def decode(data: Any) -> Any:
+    """Return the plain Python data that `encode` stood for. A bad tag raises `ValueError`."""
+    if type(data) is list:
+        return [decode(item) for item in data]
+    if type(data) is not dict:
+        return data
+    try:
+        if len(data) == 1 and not _TAGS.isdisjoint(data):
+            if "$bytes" in data:
+                return base64.b64decode(data["$bytes"], validate=True)
+            if "$float" in data:
+                return float(data["$float"])
+            return {_hashable(decode(key)): decode(item) for key, item in data["$dict"]}
+    except TypeError as error:
+        raise ValueError(f"Malformed {next(iter(data))} value: {error}") from None
+    return {key: decode(item) for key, item in data.items()}
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if type(key) is list else key
+
+
+def canonical(message: BaseModel) -> str:
+    """Return JSON that is the same for equal messages, also after a field with a default is added."""
+    fields = message.__pydantic_serializer__.to_python(message, exclude_defaults=True)
+    return dumps(encode(fields, sort=True))

@@ -1,0 +1,121 @@
+"""The journal's file: its format, and how it is opened. All of this blocks."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+_APPLICATION_ID = int.from_bytes(b"CBUS")
+_OPEN_TIMEOUT_S = 3
+_WRITE_TIMEOUT_S = 30
+# A full check reads every page, so damage in a larger file is found only when it is reached.
+_CHECK_UP_TO_BYTES = 4 << 20
+
+# The format's version is the number of these that were applied. Only ever append one.
+_MIGRATIONS = (
+    (
+        """CREATE TABLE runs (
+            id TEXT PRIMARY KEY, started REAL NOT NULL, ended REAL, status TEXT NOT NULL,
+            tags TEXT NOT NULL, writer TEXT NOT NULL
+        )""",
+        "CREATE INDEX open_runs ON runs (writer) WHERE status = 'running'",
+        """CREATE TABLE entries (
+            run_id TEXT, seq INTEGER NOT NULL, time REAL NOT NULL, call_id TEXT,
+            type TEXT NOT NULL, data TEXT NOT NULL, detail TEXT
+        )""",
+        "CREATE INDEX entries_by_run ON entries (run_id, seq) WHERE run_id IS NOT NULL",
+    ),
+)
+FORMAT_VERSION = len(_MIGRATIONS)
+
+
+class JournalError(Exception):
+    """A journal can't be opened, read or written, or doesn't hold what was asked for."""
+
+
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn what SQLite and the system raise into a `JournalError` of one line."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            cause = "is locked by another program. Close that, or name another journal"
+        elif code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            cause = f"is damaged, or is not a journal ({error}). Move it aside, or name another"
+        else:
+            cause = f"can't be used: {error}"
+        raise JournalError(f"The journal {path} {cause}.") from error
+    except OSError as error:
+        raise JournalError(f"The journal {path} can't be used: {error.strerror}.") from error
+
+
+def connect(path: Path, *, write: bool) -> sqlite3.Connection:
+    """Open a journal. To write, create or migrate it first; one that is refused is not touched."""
+    with explained(path):
+        if write and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        size = path.stat().st_size
+        db = sqlite3.connect(
+            f"{path.absolute().as_uri()}?mode={'rw' if write else 'ro'}",
+            uri=True,
+            timeout=_OPEN_TIMEOUT_S,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        try:
+            version = _version(db, path)
+            if write:
+                if size <= _CHECK_UP_TO_BYTES:
+                    _check(db, path)
+                _prepare(db, path)
+            elif version < FORMAT_VERSION:
+                raise JournalError(f"The journal {path} holds no runs yet.")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    owner, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if owner != _APPLICATION_ID and (owner or tables):
+        raise JournalError(f"{path} is another program's database, not a journal. Name another.")
+    if version > FORMAT_VERSION:
+        raise JournalError(
+            f"The journal {path} has format version {version}, newer than this cellbus can read "
+            f"({FORMAT_VERSION}). Upgrade cellbus, or name another journal."
+        )
+    return int(version)
+
+
+def _check(db: sqlite3.Connection, path: Path) -> None:
+    if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise JournalError(f"The journal {path} is damaged. Move it aside, or name another.")
+
+
+def _prepare(db: sqlite3.Connection, path: Path) -> None:
+    with transaction(db):
+        # Asked again under the lock, for another process may have got here first.
+        if pending := _MIGRATIONS[_version(db, path) :]:
+            for migration in pending:
+                for statement in migration:
+                    db.execute(statement)
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute(f"PRAGMA busy_timeout = {_WRITE_TIMEOUT_S * 1000}")
+
+
+@contextlib.contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        yield

@@ -1,0 +1,110 @@
+"""Messages, envelopes, and the events that the bus and the journal themselves understand."""
+
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Message(BaseModel):
+    """Data that crosses a boundary: frozen, and refusing fields that it doesn't know."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    __type_name__: ClassVar[str]
+
+    def __init_subclass__(cls, *, type: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", ".", cls.__name__)
+        cls.__type_name__ = type or words.lower()
+
+
+class Event(Message):
+    """A fact, heard by any number of subscribers. Subclass it and add fields.
+
+    `OrderPlaced` is stored and printed as ``order.placed``. To keep that name when the class is
+    renamed, state it: ``class Sale(Event, type="order.placed")``.
+    """
+
+
+E = TypeVar("E", bound=Event, covariant=True)
+NO_TAGS: Mapping[str, str] = MappingProxyType({})
+
+
+class Envelope(NamedTuple, Generic[E]):
+    """An event, with when and where it happened."""
+
+    seq: int
+    """Counts a run's events from 1. Events outside any run have a count of their own."""
+    time: float
+    """Seconds since the epoch."""
+    run_id: str | None
+    call_id: str | None
+    event: E
+    tags: Mapping[str, str] = NO_TAGS
+    """The run's tags."""
+
+
+CallStatus = Literal[
+    "ok", "failed", "cancelled", "timeout", "denied", "limit", "uncertain", "no_handler"
+]
+RunStatus = Literal["ok", "failed", "cancelled", "crashed"]
+
+
+class RunStarted(Event):
+    """The first event of every run."""
+
+    tags: dict[str, str]
+    budget: dict[str, float]
+
+
+class RunFinished(Event):
+    """The last event of every run."""
+
+    status: RunStatus
+
+
+class CallStarted(Event):
+    """A request reached the door. Exactly one `CallFinished` follows."""
+
+    call_id: str
+    parent_id: str | None
+    kind: str
+    name: str
+    summary: str = ""
+
+
+class CallFinished(Event):
+    """A call ended, in whatever way."""
+
+    call_id: str
+    parent_id: str | None
+    kind: str
+    name: str
+    status: CallStatus
+    elapsed_s: float
+    error: str | None = None
+
+
+class EventsMissed(Event):
+    """A subscriber or a reader fell behind, and didn't get this many events."""
+
+    subscriber: str
+    count: int
+
+
+class SubscriberFailed(Event):
+    """A subscriber raised. It stays subscribed."""
+
+    subscriber: str
+    event_type: str
+    error: str
+
+
+class UnknownEvent(Event):
+    """A stored event whose class isn't at hand."""
+
+    type: str
+    data: dict[str, Any]

@@ -1,0 +1,113 @@
+"""An async event-bus microkernel for AI agents.
+
+Names are imported on first use, so that ``cellbus --help`` doesn't wait for pydantic.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "Approval",
+    "CallCancelled",
+    "CallError",
+    "CallFailed",
+    "CallFinished",
+    "CallHandle",
+    "CallStarted",
+    "CallTimeout",
+    "CallTool",
+    "CallUncertain",
+    "CancelFlag",
+    "CellFailed",
+    "CellPrinted",
+    "CellResult",
+    "ConfigError",
+    "Context",
+    "Denied",
+    "Emitted",
+    "Envelope",
+    "Event",
+    "EventsMissed",
+    "JournalError",
+    "Kernel",
+    "LimitExceeded",
+    "NoHandler",
+    "Plugin",
+    "PluginError",
+    "PluginFailed",
+    "Request",
+    "RequestApproval",
+    "Run",
+    "RunCell",
+    "RunFinished",
+    "RunStarted",
+    "SubscriberFailed",
+    "ThreadAbandoned",
+    "open_host",
+    "open_kernel",
+    "tool",
+]
+
+if TYPE_CHECKING:
+    from cellbus.bus import (
+        CallFinished,
+        CallStarted,
+        Envelope,
+        Event,
+        EventsMissed,
+        JournalError,
+        RunFinished,
+        RunStarted,
+        SubscriberFailed,
+    )
+    from cellbus.kernel import (
+        CallCancelled,
+        CallError,
+        CallFailed,
+        CallHandle,
+        CallTimeout,
+        CallUncertain,
+        CancelFlag,
+        Context,
+        Denied,
+        Kernel,
+        LimitExceeded,
+        NoHandler,
+        Plugin,
+        PluginError,
+        PluginFailed,
+        Request,
+        Run,
+        ThreadAbandoned,
+        open_kernel,
+    )
+    from cellbus.plugins.contracts import (
+        Approval,
+        CallTool,
+        CellFailed,
+        CellPrinted,
+        CellResult,
+        Emitted,
+        RequestApproval,
+        RunCell,
+        tool,
+    )
+
+    from ._config import ConfigError
+    from ._host import open_host
+
+else:
+
+    def __getattr__(name):
+        if name in ("blocking", "testing"):
+            return importlib.import_module(f".{name}", __name__)
+        if name in __all__:
+            for home in (".bus", ".kernel", ".plugins.contracts", "._config", "._host"):
+                module = importlib.import_module(home, __name__)
+                if hasattr(module, name):
+                    globals()[name] = getattr(module, name)
+                    return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

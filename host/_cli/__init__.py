@@ -1,0 +1,98 @@
+"""The commands and their flags. Each imports its work late, so that --help answers at once."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+_common = _together(
+    click.option("--workspace", type=_PATH, metavar="DIR", help="The folder to work in. [.]"),
+    click.option("--journal", type=_PATH, help="Where runs are recorded. [one for each workspace]"),
+    click.option("--config", type=_PATH, help="Use this in place of the workspace's cellbus.toml."),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON Lines."),
+)
+_running = _together(
+    click.option(
+        "--plugin",
+        "plugins",
+        type=_PATH,
+        multiple=True,
+        metavar="FILE",
+        help="Load the variable `plugin` of this Python file. Can be repeated.",
+    ),
+    click.option("--model", metavar="PROVIDER:NAME", help="The default model."),
+    click.option(
+        "--autonomy",
+        type=click.Choice(["read-only", "supervised", "full"]),
+        help="Refuse, ask about or allow tools that write. [supervised]",
+    ),
+    click.option("--context", type=_PATH, metavar="FILE", help="Text for cells, as `context`."),
+    click.option("--quiet", "-q", is_flag=True, help="Print output and the result, but no calls."),
+    _common,
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="cellbus")
+def main() -> None:
+    """Run Python cells that you can watch and stop, and look back at their runs.
+
+    Exit status: 0 done, 1 the run failed, 2 bad usage or configuration, 130 cancelled.
+    """
+
+
+@main.command()
+@click.argument("file", type=_PATH)
+@click.option(
+    "--limit-s",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Each cell's time limit. [300]",
+)
+@_running
+def run(**flags: Any) -> None:
+    """Run a script. Lines that start with "# %%" split it into cells.
+
+    Such a line can give its cell a time limit, and let the script go on if the cell fails:
+
+    \b
+        # %% Try the slow way  limit_s=2 may_fail=true
+    """
+    from .run import run_script
+
+    run_script(**flags)
+
+
+@main.command()
+@click.option("--limit", type=click.IntRange(1), default=50, help="How many to list. [50]")
+@_common
+def runs(**flags: Any) -> None:
+    """List the journal's runs, the newest first."""
+    from .history import list_runs
+
+    list_runs(**flags)
+
+
+@main.command()
+@click.argument("run")
+@click.option("--all", "expand", is_flag=True, help="List every call of a big batch.")
+@_common
+def show(**flags: Any) -> None:
+    """Show a run's calls. RUN is an id, a unique prefix, or "last"."""
+    from .history import show_run
+
+    show_run(**flags)

@@ -1,0 +1,110 @@
+"""Showing a run as it happens: as JSON Lines, or as plain lines. A display may block."""
+
+import sys
+from typing import Any, TextIO
+
+from cellbus.bus import CallFinished, CallStarted, Envelope, Event, EventsMissed, dumps, encode
+from cellbus.plugins.contracts import CellFailed, CellPrinted, Emitted
+
+from . import text
+from .tree import Node, gist
+
+
+def event_line(
+    seq: int, time: float, run_id: str | None, call_id: str | None, type: str, data: Any
+) -> str:
+    fields = {"seq": seq, "time": time, "run_id": run_id, "call_id": call_id, "type": type}
+    return dumps(fields | {"data": data})
+
+
+def last_line(run_id: str, status: str, result: Any, error: str | None) -> str:
+    fields = {"run": run_id, "status": status, "result": encode(result)}
+    return dumps(fields if error is None else fields | {"error": error})
+
+
+class JsonDisplay:
+    def __init__(self, out: TextIO) -> None:
+        self._out = out
+
+    def show(self, envelopes: list[Envelope[Event]]) -> None:
+        for seq, time, run_id, call_id, event, _ in envelopes:
+            line = event_line(seq, time, run_id, call_id, event.__type_name__, encode(event))
+            self._out.write(line + "\n")
+        self._out.flush()
+
+    def close(self) -> None:
+        pass
+
+    def end(self, run_id: str, status: str, result: Any, error: str | None) -> None:
+        print(last_line(run_id, status, result, error), file=self._out, flush=True)
+
+
+class PlainDisplay:
+    """A line for each call's start and end, among the cells' own output."""
+
+    def __init__(self, out: TextIO, *, quiet: bool = False) -> None:
+        self._out, self._quiet = out, quiet
+        self._open: dict[str | None, Node] = {}
+        self._mid_line = False
+
+    def show(self, envelopes: list[Envelope[Event]]) -> None:
+        for envelope in envelopes:
+            match event := envelope.event:
+                case CallStarted():
+                    parent = self._open.get(event.parent_id)
+                    node = Node(
+                        event.call_id, event.kind, event.name, event.summary, envelope.time, parent
+                    )
+                    self._open[event.call_id] = node
+                    self._started(node)
+                case CellFailed() if envelope.call_id in self._open:
+                    node = self._open[envelope.call_id]
+                    node.status, node.error = event.status, event.error
+                case CallFinished() if event.call_id in self._open:
+                    node = self._open.pop(event.call_id)
+                    if node.status == "running" or event.status != "ok":
+                        node.status, node.error = event.status, event.error
+                    node.elapsed_s = event.elapsed_s
+                    self._finished(node)
+                case CellPrinted():
+                    self._print(event.stream, text.harmless(event.text))
+                case Emitted():
+                    self._note(text.line(f"emit {event.name} {text.value(event.data)}"))
+                case EventsMissed():
+                    self._note(f"({event.count} events were not shown)")
+        self._flush()
+
+    def _started(self, node: Node) -> None:
+        self._note(f"{'  ' * node.depth}start {node.title}  {text.line(node.summary)}".rstrip())
+
+    def _finished(self, node: Node) -> None:
+        error = f"  {text.line(gist(node.error))}" if node.error else ""
+        took = text.duration(node.elapsed_s or 0)
+        self._note(f"{'  ' * node.depth}{node.status} {node.title}  {took}{error}")
+
+    def _print(self, stream: str, output: str) -> None:
+        if stream == "stdout":
+            self._out.write(output)
+            self._mid_line = not output.endswith("\n")
+        else:
+            self._flush()
+            print(output, end="", file=sys.stderr, flush=True)
+
+    def _note(self, line: str) -> None:
+        if not self._quiet:
+            self._print("stdout", "\n" * self._mid_line + line + "\n")
+
+    def _flush(self) -> None:
+        self._out.flush()
+
+    def close(self) -> None:
+        pass
+
+    def end(self, run_id: str, status: str, result: Any, error: str | None) -> None:
+        if result is not None:
+            print("\n" * self._mid_line + text.value(result), file=self._out)
+        self._out.flush()
+        if error is not None:
+            print(text.harmless(error), file=sys.stderr)
+        if not self._quiet:
+            print(f"run {run_id}: {status}", file=sys.stderr)

@@ -1,0 +1,88 @@
+"""Reading what a command was given. Each mistake becomes one line, and exit status 2."""
+
+import contextlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cellbus.bus import JournalError
+from cellbus.kernel import Plugin, PluginError, describe
+
+from .._config import Config, ConfigError, load_config
+from . import text
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__(text.line(message, 2000))
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, JournalError, PluginError) as error:
+        raise BadInput(str(error)) from None
+
+
+def configure(config: Path | None, **overrides: Any) -> Config:
+    settings, notices = load_config(config, overrides)
+    for notice in notices:
+        click.echo(text.line(notice, 2000), err=True)
+    return settings
+
+
+def read_bytes(path: Path, limit: int, setting: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise BadInput(f"Can't read {path}: {error.strerror}.") from None
+    if len(data) > limit:
+        raise BadInput(f"{path} is too large: the limit is {limit} bytes ({setting}).")
+    if b"\0" in data:
+        raise BadInput(f"{path} is binary, or is not saved as UTF-8 text.")
+    return data
+
+
+def read_script(path: Path, limit: int) -> str:
+    try:
+        return importlib.util.decode_source(read_bytes(path, limit, "cells.max_script_bytes"))
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise BadInput(f"{path} is binary, or is not saved as UTF-8 text: {error}.") from None
+
+
+def read_context(path: Path, limit: int) -> str:
+    try:
+        return read_bytes(path, limit, "cells.max_value_bytes").decode("utf-8-sig")
+    except UnicodeError as error:
+        raise BadInput(f"{path} is not saved as UTF-8 text: {error}.") from None
+
+
+def load_plugin(path: Path, number: int) -> Plugin:
+    """Run a Python file, with its folder importable as a script's is, and take its `plugin`."""
+    if not path.is_file():
+        raise BadInput(f"There is no plugin file {path}.")
+    name, location = f"_cellbus_plugin_{number}", str(path.resolve())
+    spec = importlib.util.spec_from_loader(name, loader := SourceFileLoader(name, location))
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))
+    try:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == location]
+        raise BadInput(f"{path}{''.join(lines[-1:])}: {describe(error)}") from None
+    plugin = getattr(module, "plugin", None)
+    if not isinstance(plugin, Plugin):
+        raise BadInput(f'{path} must define `plugin = cellbus.Plugin("NAME")`.')
+    return plugin

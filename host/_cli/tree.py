@@ -1,0 +1,113 @@
+"""A tree of calls, folded for display. It does no I/O."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import attrs
+
+from . import text
+
+_FOLD_OVER = 6  # More siblings of one name than this are shown as a count.
+_EXAMPLES = 3
+_MARKS = {"ok": ("✓", "green"), "running": ("•", "cyan"), "cancelled": ("■", "yellow")}
+
+Line = list[tuple[str, str]]  # Pieces of text, each with its style.
+
+
+@attrs.define(eq=False)
+class Node:
+    call_id: str
+    kind: str
+    name: str
+    summary: str
+    started: float
+    parent: "Node | None" = None
+    status: str = "running"
+    elapsed_s: float | None = None
+    error: str | None = None
+    note: str = ""
+    children: list["Node"] = attrs.Factory(list)
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.parent is None else self.parent.depth + 1
+
+    @property
+    def title(self) -> str:
+        return text.line(f"{self.kind} {self.name}", 80)
+
+    def elapsed(self, now: float) -> float:
+        return max(now - self.started, 0) if self.elapsed_s is None else self.elapsed_s
+
+    def line(self, now: float, *, with_id: bool = False) -> Line:
+        mark, colour = _MARKS.get(self.status, ("✗", "red"))
+        pieces = [(f"{mark} ", colour), (self.title, "bold")]
+        pieces.append((f"  {text.duration(self.elapsed(now))}", "cyan"))
+        if with_id:
+            pieces.append((f"  {self.call_id}", "dim"))
+        if self.note:
+            pieces.append((f"  {self.note}", "magenta"))
+        if self.status not in ("ok", "running"):
+            pieces.append((f"  {self.status}", colour))
+        if self.summary:
+            pieces.append((f"  {text.line(self.summary)}", "dim"))
+        if self.error:
+            pieces.append((f"  {text.line(gist(self.error))}", colour))
+        return pieces
+
+
+def gist(error: str) -> str:
+    """The line of an error that says most: a traceback's last, and otherwise the first."""
+    lines = error.strip().splitlines() or [""]
+    return lines[-1] if lines[0].lstrip().startswith(("Traceback", "File ", "+ Exc")) else lines[0]
+
+
+def draw(
+    nodes: list[Node],
+    now: float,
+    indent: str | None = None,
+    *,
+    fold: bool = True,
+    ids: bool = False,
+) -> Iterator[Line]:
+    rows = list(_fold(nodes) if fold else nodes)
+    for row in rows:
+        last = row is rows[-1]
+        branch = "" if indent is None else indent + ("└─ " if last else "├─ ")
+        below = "" if indent is None else indent + ("   " if last else "│  ")
+        if isinstance(row, Node):
+            yield [(branch, "dim"), *row.line(now, with_id=ids)]
+            yield from draw(row.children, now, below, fold=fold, ids=ids)
+        else:
+            yield [(branch, "dim"), *_count(row, now)]
+            notable = [node for node in row if node.status != "ok"][:_EXAMPLES]
+            yield from draw(notable, now, below, ids=ids)
+
+
+def _fold(nodes: list[Node]) -> Iterator[Node | list[Node]]:
+    groups: dict[tuple[str, str], list[Node]] = {}
+    for node in nodes:
+        groups.setdefault((node.kind, node.name), []).append(node)
+    for node in nodes:
+        group = groups[node.kind, node.name]
+        if len(group) <= _FOLD_OVER or node.kind == "cell":
+            yield node
+        elif node is group[0]:
+            yield group
+
+
+def _count(group: list[Node], now: float) -> Line:
+    counts = Counter(node.status for node in group)
+    status = "running" if counts["running"] else "ok" if len(counts) == 1 and counts["ok"] else ""
+    mark, colour = _MARKS.get(status, ("✗", "red"))
+    span = max(node.started + node.elapsed(now) for node in group) - group[0].started
+    return [
+        (f"{mark} ", colour),
+        (f"{group[0].title} ×{len(group)}", "bold"),  # noqa: RUF001
+        (f"  {text.duration(span)}", "cyan"),
+        ("  " + ", ".join(f"{count} {status}" for status, count in counts.most_common()), "dim"),
+    ]
+
+
+def plain(line: Line) -> str:
+    return "".join(piece for piece, _ in line)

@@ -1,0 +1,51 @@
+"""A kernel with the standard plugins."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import anyio.to_thread
+
+from cellbus.kernel import Kernel, Plugin, PluginError, open_kernel
+from cellbus.plugins.approvals import approvals
+from cellbus.plugins.cells import cells
+from cellbus.plugins.files import files
+from cellbus.plugins.scripts import scripts
+
+from ._config import FILE_NAME, Config, ConfigError, Source, load_config
+
+
+def with_standard(config: Config, plugins: Sequence[Plugin]) -> list[Plugin]:
+    """Add the standard plugins, but for any whose name is taken.
+
+    They come last, so that no one is asked to approve what a host's own guard would refuse.
+    """
+    try:
+        standard = (
+            files(**config.files | {"workspace": config.workspace}),
+            cells(**config.cells),
+            scripts(),
+            approvals(**config.approvals | {"autonomy": config.autonomy}),
+        )
+    except PluginError as error:
+        raise ConfigError(f"{FILE_NAME} or flags: {error}") from None
+    taken = {getattr(plugin, "name", None) for plugin in plugins}
+    return [*plugins, *(plugin for plugin in standard if plugin.name not in taken)]
+
+
+@contextlib.asynccontextmanager
+async def open_host(
+    *plugins: Plugin, config: Source = None, **overrides: Any
+) -> AsyncIterator[Kernel]:
+    """Run a kernel with these plugins and the standard ones, as the command line does.
+
+    `config` is a TOML file or a mapping, in place of the workspace's `cellbus.toml`. Keywords
+    override its keys: ``open_host(workspace="data", journal=False, cells={"limit_s": 10})``.
+    """
+    settings, notices = await anyio.to_thread.run_sync(load_config, config, overrides)
+    for notice in notices:
+        logging.getLogger("cellbus").warning("%s", notice)
+    everything = await anyio.to_thread.run_sync(with_standard, settings, plugins)
+    async with open_kernel(*everything, journal=settings.journal_path) as kernel:
+        yield kernel

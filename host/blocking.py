@@ -1,0 +1,171 @@
+"""The same kernel, for hosts with no event loop.
+
+It runs on a loop in a thread of its own, and so do its plugins. Everything here may be used from
+any thread that isn't running an event loop, by several at once.
+"""
+
+import asyncio
+import contextlib
+import functools
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Generic, TypeVar
+
+import anyio.from_thread
+import attrs
+
+import cellbus
+from cellbus.bus import Envelope, Event
+from cellbus.kernel import Plugin, Request
+
+__all__ = ["CallHandle", "Kernel", "Run", "open_host", "open_kernel"]
+
+T = TypeVar("T")
+
+
+def _refuse_on_a_loop(instead: str) -> None:
+    trio = sys.modules.get("trio")
+    if asyncio._get_running_loop() or (trio and trio.lowlevel.in_trio_run()):
+        raise RuntimeError(
+            "cellbus.blocking would block the event loop that is running in this thread. "
+            f"Open the kernel with `async with cellbus.open_kernel(...)`, and write `{instead}`."
+        )
+
+
+@attrs.frozen
+class _Portal:
+    _portal: anyio.from_thread.BlockingPortal
+
+    def call(self, instead: str, function: Callable[..., T], /, *a: Any, **k: Any) -> T:
+        _refuse_on_a_loop(instead)
+        return self._portal.call(functools.partial(function, *a, **k))
+
+    def wait(self, instead: str, function: Callable[..., Awaitable[T]], /, *a: Any, **k: Any) -> T:
+        _refuse_on_a_loop(instead)
+        future: Future[T] = self._portal.start_task_soon(functools.partial(function, *a, **k))
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    def enter(
+        self, instead: str, manager: AbstractAsyncContextManager[T]
+    ) -> AbstractContextManager[T]:
+        _refuse_on_a_loop(instead)
+        return self._portal.wrap_async_context_manager(manager)
+
+    @contextlib.contextmanager
+    def follow(self, instead: str, make: Callable[[], Any]) -> Iterator[Iterator[Envelope[Event]]]:
+        async def following() -> Any:
+            return await anext(reader, None)
+
+        with self.enter(instead, self.call(instead, make)) as reader:
+            yield iter(lambda: self.wait(instead, following), None)
+
+
+@attrs.frozen
+class CallHandle(Generic[T]):
+    """See `cellbus.CallHandle`."""
+
+    _portal: _Portal
+    _handle: "cellbus.CallHandle[T]"
+
+    def cancel(self) -> None:
+        self._portal.call("handle.cancel()", self._handle.cancel)
+
+    def result(self) -> T:
+        return self._portal.wait("await handle.result()", self._handle.result)
+
+
+@attrs.frozen
+class Run:
+    """See `cellbus.Run`, whose arguments these take. Ctrl-C cancels a call that is waited for."""
+
+    _portal: _Portal
+    _run: "cellbus.Run"
+
+    @property
+    def id(self) -> str:
+        return self._run.id
+
+    def call(self, request: Request[T], **options: Any) -> T:
+        return self._portal.wait("await run.call(...)", self._run.call, request, **options)
+
+    def start(self, request: Request[T], **options: Any) -> CallHandle[T]:
+        handle = self._portal.call("run.start(...)", self._run.start, request, **options)
+        return CallHandle(self._portal, handle)
+
+    def events(
+        self, *types: type[Event], after: int | None = None
+    ) -> AbstractContextManager[Iterator[Envelope[Event]]]:
+        make = functools.partial(self._run.events, *types, after=after)
+        return self._portal.follow("async with run.events()", make)
+
+    def close(self) -> None:
+        self._portal.wait("await run.aclose()", self._run.aclose)
+
+
+@attrs.frozen
+class Kernel:
+    """See `cellbus.Kernel`, whose arguments these take."""
+
+    _portal: _Portal
+    _kernel: "cellbus.Kernel"
+
+    def load(self, plugin: Plugin, *, replace: bool = False) -> None:
+        self._portal.wait("await kernel.load(...)", self._kernel.load, plugin, replace=replace)
+
+    def unload(self, name: str) -> None:
+        self._portal.wait("await kernel.unload(...)", self._kernel.unload, name)
+
+    def publish(self, event: Event) -> None:
+        self._portal.wait("await kernel.publish(...)", self._kernel.publish, event)
+
+    def call(self, request: Request[T], **options: Any) -> T:
+        return self._portal.wait("await kernel.call(...)", self._kernel.call, request, **options)
+
+    def events(self, *types: type[Event]) -> AbstractContextManager[Iterator[Envelope[Event]]]:
+        make = functools.partial(self._kernel.events, *types)
+        return self._portal.follow("async with kernel.events()", make)
+
+    def start_run(self, **options: Any) -> Run:
+        run = self._portal.wait("await kernel.start_run()", self._kernel.start_run, **options)
+        return Run(self._portal, run)
+
+    def get_run(self, run_id: str) -> Run:
+        run = self._portal.call("kernel.get_run(...)", self._kernel.get_run, run_id)
+        return Run(self._portal, run)
+
+    @contextlib.contextmanager
+    def open_run(self, **options: Any) -> Iterator[Run]:
+        with self._portal.enter(
+            "async with kernel.open_run()", self._kernel.open_run(**options)
+        ) as run:
+            yield Run(self._portal, run)
+
+
+@contextlib.contextmanager
+def _open(manager: AbstractAsyncContextManager["cellbus.Kernel"], backend: str) -> Iterator[Kernel]:
+    _refuse_on_a_loop("await kernel.call(...)")
+    with (
+        anyio.from_thread.start_blocking_portal(backend) as portal,
+        portal.wrap_async_context_manager(manager) as kernel,
+    ):
+        yield Kernel(_Portal(portal), kernel)
+
+
+def open_kernel(
+    *plugins: Plugin, backend: str = "asyncio", **options: Any
+) -> AbstractContextManager[Kernel]:
+    """See `cellbus.open_kernel`. `backend` is "asyncio" or "trio"."""
+    return _open(cellbus.open_kernel(*plugins, **options), backend)
+
+
+def open_host(
+    *plugins: Plugin, backend: str = "asyncio", **options: Any
+) -> AbstractContextManager[Kernel]:
+    """See `cellbus.open_host`. `backend` is "asyncio" or "trio"."""
+    return _open(cellbus.open_host(*plugins, **options), backend)

@@ -1,0 +1,37 @@
+"""Budgets: limits on named meters, which bind a call and all below it."""
+
+import math
+from collections.abc import Mapping
+
+import attrs
+
+from ._errors import LimitExceeded
+
+
+def checked(amounts: Mapping[str, float]) -> dict[str, float]:
+    for meter, amount in amounts.items():
+        if not isinstance(amount, (int, float)) or not 0 <= amount < math.inf:
+            raise ValueError(f"The amount of {meter!r} must be a number from 0 up, not {amount!r}.")
+    return dict(amounts)
+
+
+@attrs.define
+class Budget:
+    limits: dict[str, float] = attrs.field(converter=checked)
+    spent: dict[str, float] = attrs.Factory(dict)
+
+    def check(self, cost: Mapping[str, float]) -> None:
+        """A meter that a late charge overdrew refuses every call that costs anything.
+
+        One that is just used up refuses the calls that name it, even with a cost of 0.
+        """
+        for meter, limit in self.limits.items():
+            spent = self.spent.get(meter, 0)
+            if spent + cost.get(meter, 0) > limit or (meter in cost and spent >= limit):
+                raise LimitExceeded(
+                    f"The budget for {meter!r} is used up: {spent:g} of {limit:g} is spent."
+                )
+
+    def charge(self, amounts: Mapping[str, float]) -> None:
+        for meter, amount in amounts.items():
+            self.spent[meter] = self.spent.get(meter, 0) + amount

@@ -1,0 +1,86 @@
+"""A call's place in its run's tree: its identity, its cancel scope and its deadlines."""
+
+import hashlib
+import math
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import attrs
+
+from ._budget import Budget
+from ._request import Request
+
+if TYPE_CHECKING:
+    from ._registry import Route
+
+
+@attrs.define(eq=False)
+class Node:
+    """A run's root, or a call."""
+
+    id: str
+    budgets: tuple[Budget, ...]
+    children: set["Call"] = attrs.field(factory=set, init=False)
+    children_waiting: int = attrs.field(default=0, init=False)
+    _seen: dict[str, int] = attrs.field(factory=dict, init=False)
+
+    def name_child(self, digest: str) -> str:
+        """A call is known by its parent, its request, and how many equal ones came before it."""
+        count = self._seen[digest] = self._seen.get(digest, 0) + 1
+        return hashlib.blake2s(f"{self.id}{digest}{count}".encode(), digest_size=8).hexdigest()
+
+    def review_waiting(self) -> None:
+        pass
+
+
+@attrs.define(eq=False)
+class Call(Node):
+    parent: Node
+    request: Request[Any]
+    target: str | None
+    kind: str
+    name: str
+    background: bool
+    began: float
+    scope: anyio.CancelScope = attrs.Factory(anyio.CancelScope)
+    route: "Route | None" = None
+    epoch: int = 0
+    cancel_reason: str | None = None
+    partial: Any = None
+    charges: dict[str, float] | None = None
+    durable: bool = False
+    finished: bool = False
+    busy: int = 0
+    waiting: bool = False  # For a person, and for nothing else.
+    clocks: dict[anyio.CancelScope, float] = attrs.Factory(dict)  # While paused, the time left.
+
+    @property
+    def parent_id(self) -> str | None:
+        return self.parent.id if isinstance(self.parent, Call) else None
+
+    def cancel(self, reason: str) -> None:
+        if self.cancel_reason is None and not self.scope.cancel_called:
+            self.cancel_reason = reason
+        self.scope.cancel()
+
+    def start_clock(self, scope: anyio.CancelScope, seconds: float) -> None:
+        self.clocks[scope] = seconds
+        if not self.waiting or self.request.__traits__.asks_person:
+            scope.deadline = anyio.current_time() + seconds
+
+    def review_waiting(self) -> None:
+        """Pause or resume this call's deadlines, and its ancestors', as the tree now stands."""
+        asks_person = self.request.__traits__.asks_person
+        waiting = not self.finished and (
+            asks_person or (not self.busy and 0 < self.children_waiting == len(self.children))
+        )
+        if waiting == self.waiting:
+            return
+        self.waiting = waiting
+        if not asks_person and not self.finished:  # A question's own deadline is its expiry.
+            now = anyio.current_time()
+            for scope, left in self.clocks.items():
+                self.clocks[scope] = scope.deadline - now
+                scope.deadline = math.inf if waiting else now + left
+        self.parent.children_waiting += 1 if waiting else -1
+        self.parent.review_waiting()

@@ -1,0 +1,197 @@
+"""What a plugin's function can do and know."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+import anyio.from_thread
+import attrs
+
+from cellbus.bus import Envelope, Event
+
+from ._budget import checked
+from ._call import Call
+from ._request import Effect, Reply, Request, snapshot
+from ._threads import CancelFlag
+
+if TYPE_CHECKING:
+    from ._kernel import Kernel
+    from ._registry import Loaded
+    from ._run import CallHandle, Run
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Ancestor:
+    """A call above this one."""
+
+    call_id: str
+    kind: str
+    name: str
+    _request: Request[Any]
+
+    @property
+    def request(self) -> Request[Any]:
+        return snapshot(self._request)
+
+
+@attrs.define(eq=False, repr=False)
+class Context:
+    """Given to any handler, tool, guard, subscriber or lifespan that asks for it.
+
+    Use it on the kernel's event loop; from a thread, go through `from_thread`. In a subscriber or
+    a lifespan there is no current call, and each call that it makes is a run of its own.
+    """
+
+    __is_cellbus_context__ = True
+
+    _kernel: "Kernel"
+    _plugin: "Loaded"
+    _run: "Run | None" = None
+    _call: Call | None = None
+    _heard: Envelope[Event] | None = None
+
+    @property
+    def settings(self) -> Any:
+        """The plugin's validated settings."""
+        return self._plugin.definition.settings
+
+    @property
+    def state(self) -> Any:
+        """What the plugin's lifespan yielded."""
+        return self._plugin.state
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        """The run's tags."""
+        source = self._run or self._heard
+        return {} if source is None else source.tags
+
+    @property
+    def run_id(self) -> str | None:
+        if self._heard is not None:
+            return self._heard.run_id
+        return None if self._run is None else self._run.id
+
+    @property
+    def call_id(self) -> str:
+        return self._current.id
+
+    @property
+    def effect(self) -> Effect:
+        """The effect that this call's handler declared."""
+        assert self._current.route is not None
+        return self._current.route.handler.effect
+
+    @property
+    def ancestry(self) -> tuple[Ancestor, ...]:
+        """The calls above this one, the outermost first."""
+        above, call = [], self._current.parent
+        while isinstance(call, Call):
+            above.append(Ancestor(call.id, call.kind, call.name, call.request))
+            call = call.parent
+        return tuple(reversed(above))
+
+    @property
+    def _current(self) -> Call:
+        if self._call is None:
+            raise RuntimeError("Only a handler, a tool or a guard has a current call.")
+        return self._call
+
+    async def call(
+        self,
+        request: Request[Reply],
+        *,
+        cancel: CancelFlag | None = None,
+        timeout_s: float | None = None,
+        budget: Mapping[str, float] | None = None,
+    ) -> Reply:
+        """Make a call below this one, in the current task. See `Run.call`."""
+        if self._call is None or self._run is None:
+            return await self._kernel.call(
+                request, cancel=cancel, timeout_s=timeout_s, budget=budget, tags=self.tags
+            )
+        door = self._run._door
+        call = door.admit(self._call, request, timeout_s, budget)
+        reply: Reply = await door.perform(call, cancel, timeout_s)
+        return reply
+
+    def start(
+        self,
+        request: Request[Reply],
+        *,
+        cancel: CancelFlag | None = None,
+        timeout_s: float | None = None,
+        budget: Mapping[str, float] | None = None,
+    ) -> "CallHandle[Reply]":
+        """Start a call below this one. The run owns it, so it may outlive this call."""
+        if self._call is None or self._run is None:
+            run = self._kernel._new_run(self.tags, None)
+            return run._start(run._door.root, request, cancel, timeout_s, budget, last=True)
+        return self._run._start(self._call, request, cancel, timeout_s, budget)
+
+    async def publish(self, event: Event) -> None:
+        """Publish an event in this run and call, or outside any once the run has ended."""
+        if self._run is None or self._run._door.feed.ended:
+            await self._kernel._bus.publish(event)
+        else:
+            call_id = None if self._call is None else self._call.id
+            await self._kernel._bus.publish(event, self._run._door.feed, call_id)
+
+    def charge(self, amounts: Mapping[str, float] | None = None, /, **meters: float) -> None:
+        """Charge what is known only afterwards, such as ``tokens=812``, to every budget above.
+
+        This call keeps its reply. If a budget is overdrawn, the calls after it are refused.
+        """
+        call, spent = self._current, checked({**(amounts or {}), **meters})
+        for budget in call.budgets:
+            budget.charge(spent)
+        before = call.charges or {}
+        call.charges = before | {meter: before.get(meter, 0) + n for meter, n in spent.items()}
+
+    def set_partial(self, value: object) -> None:
+        """Say what was done so far. If the call ends in a `CallError`, this is its `partial`."""
+        self._current.partial = value
+
+    def on_run_close(self, clean_up: Callable[[], Awaitable[object]]) -> None:
+        """Have this awaited when the run closes, after its calls have ended."""
+        if self._run is None:
+            raise RuntimeError("This context belongs to no run.")
+        self._run._clean_ups.append(clean_up)
+
+    @contextlib.contextmanager
+    def move_on_after(self, seconds: float) -> Iterator[anyio.CancelScope]:
+        """Like anyio's, but it pauses as a deadline does, while the call waits for a person."""
+        call = self._current
+        with anyio.CancelScope() as scope:
+            call.start_clock(scope, seconds)
+            try:
+                yield scope
+            finally:
+                del call.clocks[scope]
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Say that this call works on beside its children, so that its deadlines don't pause."""
+        call = self._current
+        call.busy += 1
+        call.review_waiting()
+        try:
+            yield
+        finally:
+            call.busy -= 1
+            call.review_waiting()
+
+    async def run_in_thread(self, function: Callable[[], T]) -> T:
+        """Run a blocking function in one of this handler's threads.
+
+        Cancelling returns at once, and abandons the thread: see `ThreadAbandoned`.
+        """
+        assert self._current.route is not None
+        return await self._current.route.threads.run(function)
+
+    def from_thread(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
+        """From another thread, run ``await method(*arguments)`` on the loop, and wait for it."""
+        return anyio.from_thread.run(method, *arguments, token=self._kernel._token)

@@ -1,0 +1,106 @@
+"""Requests, and what their classes declare to the door."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import attrs
+from pydantic import TypeAdapter
+
+from cellbus.bus import Message
+
+Reply = TypeVar("Reply")
+R = TypeVar("R", bound="Request[Any]")
+Effect = Literal["read", "write", "external"]
+Replay = Literal["recorded", "rerun"]
+
+_IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+@attrs.frozen(slots=False)
+class Traits:
+    request_type: "type[Request[Any]]"
+    kind: str | None
+    target: str | None
+    cost: Mapping[str, float]
+    asks_person: bool
+
+    @functools.cached_property
+    def reply(self) -> TypeAdapter[Any] | None:
+        """The validator of replies, or None if any will do."""
+        for base in self.request_type.__mro__:
+            generic = getattr(base, "__pydantic_generic_metadata__", None)
+            if generic and generic["origin"] is Request:
+                (reply,) = generic["args"]
+                return None if reply is Any or isinstance(reply, TypeVar) else TypeAdapter(reply)
+        return None
+
+
+class Request(Message, Generic[Reply]):
+    """Asks for something, and is answered by one handler. The parameter is the reply's type.
+
+    A subclass may declare, as class keywords::
+
+        class Translate(Request[str], kind="translation", target="engine", cost={"pages": 1}):
+
+    - `kind`: what events call it. The default is "request".
+    - `target`: the field that picks among several handlers. The default is a field named so.
+    - `cost`: charged to every budget above it before it runs. The default is ``{"calls": 1}``.
+    - `asks_person`: while it is open, the deadlines of the calls that wait only for it pause.
+    """
+
+    __traits__: ClassVar[Traits]
+
+    def __init_subclass__(
+        cls,
+        *,
+        kind: str | None = None,
+        target: str | None = None,
+        cost: Mapping[str, float] | None = None,
+        asks_person: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init_subclass__(**kwargs)
+        base = getattr(cls, "__traits__", None) or Traits(cls, None, None, {"calls": 1}, False)
+        cls.__traits__ = Traits(
+            cls,
+            kind or base.kind,
+            target or base.target,
+            base.cost if cost is None else dict(cost),
+            base.asks_person if asks_person is None else asks_person,
+        )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        target = cls.__traits__.target
+        if target is None and "target" in cls.model_fields:
+            cls.__traits__ = attrs.evolve(cls.__traits__, target="target")
+        elif target is not None and target not in cls.model_fields:
+            raise TypeError(f"{cls.__name__} has no field {target!r} to be its target.")
+
+    def call_summary(self) -> str:
+        """One short line for `CallStarted`, which displays show beside the call's name."""
+        return ""
+
+
+def snapshot(request: R) -> R:
+    """Return an equal request that shares nothing changeable with this one."""
+    fields = request.__dict__
+    if _IMMUTABLE.issuperset(map(type, fields.values())):
+        return request
+    clone = request.__copy__()
+    clone.__dict__.update(_copy(fields))
+    return clone
+
+
+def _copy(value: Any) -> Any:
+    # Plain data is most of what is sent, and `deepcopy` takes five times as long over it.
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(_copy, value))
+    return copy.deepcopy(value)

@@ -1,0 +1,1 @@
+"""The bundled plugins. Each is made by the function that has its module's name."""

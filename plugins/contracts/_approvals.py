@@ -1,0 +1,25 @@
+"""Asking a person for permission."""
+
+from typing import Any, Literal
+
+from cellbus.bus import Message
+from cellbus.kernel import Effect, Request
+
+Autonomy = Literal["read-only", "supervised", "full"]
+
+
+class Approval(Message):
+    """ "once" allows this call, and "always" every call of this tool in this run."""
+
+    decision: Literal["once", "always", "no"]
+    reason: str = ""
+
+
+class RequestApproval(Request[Approval], kind="approval", target="name", cost={}, asks_person=True):
+    """Ask whether a call may go ahead. A host answers by handling this."""
+
+    name: str
+    arguments: dict[str, Any] = {}  # noqa: RUF012
+    effect: Effect = "write"
+    asked_by: tuple[str, ...] = ()
+    """The calls above it, outermost first, such as ``("agent main", "cell main")``."""

@@ -1,0 +1,161 @@
+"""Tools: typed functions that cells and models can call."""
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import attrs
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+
+from cellbus.bus import decode, encode
+from cellbus.kernel import (
+    CallFailed,
+    Context,
+    Effect,
+    Plugin,
+    PluginError,
+    Request,
+    describe,
+    is_context,
+)
+
+from ._text import one_line
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class CallTool(Request[Any], kind="tool", target="name", cost={"calls": 1, "tool_calls": 1}):
+    """Call a tool. The reply is plain data: a dataclass or a model arrives as a dict."""
+
+    name: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+
+    def call_summary(self) -> str:
+        return one_line(
+            ", ".join([f"{key}={_brief(each)}" for key, each in self.arguments.items()])
+        )
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, str):
+        return repr(value[:80])
+    return repr(value) if value is None or isinstance(value, (int, float)) else "…"
+
+
+def tool(
+    plugin: Plugin,
+    *,
+    effect: Effect = "write",
+    name: str | None = None,
+    replay: typing.Literal["recorded", "rerun"] = "recorded",
+    max_threads: int = 32,
+) -> Callable[[F], F]:
+    """Offer a function as a tool of this plugin. Its signature and docstring are its schema.
+
+    An async function runs in its caller's task. A plain one runs in a thread, at most
+    `max_threads` at once. Guards see the arguments as the function will: validated and converted.
+    """
+    if not isinstance(plugin, Plugin):
+        raise PluginError("Name the plugin: write @tool(plugin), not @tool.")
+
+    def register(function: F) -> F:
+        tool_name = name or function.__name__
+        try:
+            spec = _Tool.of(function, tool_name)
+            about = {"description": spec.description, "parameters": spec.schema()}
+        except (PydanticUserError, NameError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise PluginError(f"{plugin.name}.{tool_name} can't be a tool. {cause}") from error
+
+        async def handle(request: CallTool, ctx: Context) -> Any:
+            return await spec.call(request, ctx)
+
+        handle.__name__ = getattr(function, "__name__", tool_name)
+        plugin.handle(
+            CallTool,
+            target=tool_name,
+            effect=effect,
+            replay=replay,
+            about=about,
+            preview=spec.preview,
+            max_threads=max_threads,
+        )(handle)
+        return function
+
+    return register
+
+
+@attrs.frozen
+class _Tool:
+    name: str
+    description: str
+    function: Callable[..., Any]
+    is_async: bool
+    model: type[BaseModel]
+    parameters: dict[str, str]  # By the model's field. Their own names might be pydantic's.
+    context_parameter: str | None
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], name: str) -> "_Tool":
+        import docstring_parser
+
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
+            raise TypeError("A name is a letter, then up to 63 letters, digits, '_' or '-'.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("A tool returns its value, and can't yield.")
+        doc = docstring_parser.parse(inspect.getdoc(function) or "")
+        notes = {each.arg_name: each.description for each in doc.params}
+        fields: dict[str, Any] = {}
+        parameters, context_parameter = {}, None
+        for each in inspect.signature(function, eval_str=True).parameters.values():
+            if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+                raise TypeError(f"Each argument must have a name to be passed by, unlike {each}.")
+            if is_context(each):
+                context_parameter = each.name
+                continue
+            hint = Any if each.annotation is each.empty else each.annotation
+            hint = Annotated[hint, Field(alias=each.name)]
+            if notes.get(each.name):
+                hint = Annotated[hint, Field(description=notes[each.name])]
+            field = f"field{len(fields)}"
+            fields[field] = (hint, ... if each.default is each.empty else each.default)
+            parameters[field] = each.name
+        model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        description = "\n\n".join(filter(None, (doc.short_description, doc.long_description)))
+        return cls(name, description, function, is_async, model, parameters, context_parameter)
+
+    def schema(self) -> dict[str, Any]:
+        schema = self.model.model_json_schema()
+        for titled in (schema, *schema["properties"].values()):
+            titled.pop("title", None)
+        return schema
+
+    def validate(self, request: CallTool) -> BaseModel:
+        try:
+            return self.model.model_validate(request.arguments)
+        except ValidationError as error:
+            takes = ", ".join(self.parameters.values()) or "no arguments"
+            problem = f"Wrong arguments for {self.name}. {describe(error)}. It takes: {takes}."
+            raise CallFailed(problem) from None
+
+    def preview(self, request: CallTool) -> CallTool:
+        arguments = self.validate(request).model_dump(by_alias=True, exclude_unset=True)
+        return CallTool(name=request.name, arguments=decode(encode(arguments)))
+
+    async def call(self, request: CallTool, ctx: Context) -> Any:
+        values = vars(self.validate(request))
+        arguments = {name: values[field] for field, name in self.parameters.items()}
+        if self.context_parameter is not None:
+            arguments[self.context_parameter] = ctx
+        if self.is_async:
+            value = await self.function(**arguments)
+        else:
+            value = await ctx.run_in_thread(functools.partial(self.function, **arguments))
+            if inspect.isawaitable(value):  # An async function, behind a plain decorator.
+                value = await value
+        # Plain data, so that a live reply and a recorded one are the same.
+        return decode(encode(value))

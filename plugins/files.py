@@ -1,0 +1,184 @@
+"""Tools that read the workspace, and nothing outside it."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+from pydantic import DirectoryPath, Field, PositiveFloat, PositiveInt, field_validator
+
+from cellbus.bus import Message
+from cellbus.kernel import CallFailed, Context, Denied, LimitExceeded, Plugin
+from cellbus.plugins.contracts import tool
+
+__all__ = ["files"]
+
+_MAX_LINE_CHARS = 500
+
+
+class FileSettings(Message):
+    workspace: DirectoryPath = Field(default=Path(), validate_default=True)
+    max_file_bytes: PositiveInt = 32 << 20
+    max_results: PositiveInt = 100_000
+    search_limit_s: PositiveFloat = 60
+
+    @field_validator("workspace")
+    @classmethod
+    def _resolve(cls, workspace: Path) -> Path:
+        return workspace.resolve()
+
+
+class Entry(TypedDict):
+    name: str
+    type: str
+    size: int
+
+
+class Match(TypedDict):
+    path: str
+    line: int
+    text: str
+
+
+def files(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
+    """Make the plugin with `read_file`, `list_dir`, `glob` and `grep`."""
+    plugin = Plugin("files", settings=FileSettings)
+    for function in (read_file, list_dir, glob, grep):
+        tool(plugin, effect="read")(function)
+    return plugin.configure(workspace=workspace, **settings)
+
+
+def read_file(path: str, ctx: Context) -> str:
+    """Return the text of a UTF-8 file.
+
+    Args:
+        path: Relative to the workspace.
+    """
+    return _read(ctx.settings, path)
+
+
+def list_dir(ctx: Context, path: str = ".") -> list[Entry]:
+    """List a folder, by name. Each entry has a name, a type (file, dir, link, other) and a size.
+
+    Args:
+        path: Relative to the workspace.
+    """
+    kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
+    entries: list[Entry] = []
+    try:
+        with os.scandir(_inside(ctx.settings, path)) as found:
+            for each in found:
+                info = each.stat(follow_symlinks=False)
+                kind = kinds.get(stat.S_IFMT(info.st_mode), "other")
+                entries.append(Entry(name=each.name, type=kind, size=info.st_size))
+                _check_count(ctx.settings, entries)
+    except OSError as error:
+        raise CallFailed(f"Can't list {path!r}: {error.strerror}.") from None
+    return sorted(entries, key=lambda entry: entry["name"])
+
+
+def glob(pattern: str, ctx: Context) -> list[str]:
+    """Return the paths of the files that match, sorted.
+
+    Args:
+        pattern: Such as "**/*.py" or "*.{md,txt}". A hidden name matches only a pattern with its dot.
+    """
+    return _find(ctx.settings, pattern, ".")
+
+
+def grep(
+    pattern: str, ctx: Context, path: str = ".", glob: str = "**/*", ignore_case: bool = False
+) -> list[Match]:
+    """Return the path, number and text of each line that matches. Files that aren't text are skipped.
+
+    Args:
+        pattern: A regular expression.
+        path: The file or folder to search.
+        glob: Which of the folder's files to search.
+    """
+    import regex  # Unlike `re`, it can time out, and it lets the event loop run meanwhile.
+
+    settings: FileSettings = ctx.settings
+    try:
+        search = regex.compile(pattern, regex.IGNORECASE if ignore_case else 0).search
+    except regex.error as error:
+        raise CallFailed(f"{pattern!r} is not a regular expression: {error}.") from None
+    matches: list[Match] = []
+    give_up = time.monotonic() + settings.search_limit_s
+    try:
+        for name, text in _texts(settings, path, glob):
+            for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
+                if search(line, timeout=max(give_up - time.monotonic(), 0), concurrent=True):
+                    cut = " [line cut]" if len(line) > _MAX_LINE_CHARS else ""
+                    matches.append(Match(path=name, line=number, text=line[:_MAX_LINE_CHARS] + cut))
+                    _check_count(settings, matches)
+    except TimeoutError:
+        limit_s = settings.search_limit_s
+        raise LimitExceeded(f"The search passed search_limit_s ({limit_s:g}s).") from None
+    return matches
+
+
+class _NotText(CallFailed):
+    pass
+
+
+def _texts(settings: FileSettings, path: str, pattern: str) -> Iterator[tuple[str, str]]:
+    start = _inside(settings, path)
+    if not start.is_dir():
+        yield str(start.relative_to(settings.workspace)), _read(settings, path)
+        return
+    for name in _find(settings, pattern, path):
+        try:
+            yield name, _read(settings, name)
+        except (_NotText, LimitExceeded):
+            continue
+
+
+def _inside(settings: FileSettings, path: str) -> Path:
+    resolved = Path(os.path.realpath(settings.workspace / path))
+    if not resolved.is_relative_to(settings.workspace):
+        raise Denied(f"{path!r} is outside the workspace.")
+    return resolved
+
+
+def _read(settings: FileSettings, path: str) -> str:
+    resolved = _inside(settings, path)
+    try:
+        info = resolved.stat()
+        if not stat.S_ISREG(info.st_mode):
+            raise CallFailed(f"{path!r} is not a file.")
+        if info.st_size > settings.max_file_bytes:
+            raise LimitExceeded(f"{path!r} is over max_file_bytes ({settings.max_file_bytes}).")
+        text = resolved.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CallFailed(f"Can't read {path!r}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise _NotText(f"{path!r} is not UTF-8 text: see byte {error.start}.") from None
+    if "\0" in text:
+        raise _NotText(f"{path!r} is binary, not UTF-8 text.")
+    return text
+
+
+def _find(settings: FileSettings, pattern: str, folder: str) -> list[str]:
+    import wcmatch.glob
+
+    pattern = pattern.removeprefix(f"{settings.workspace}/")
+    if pattern.startswith("/") or ".." in Path(pattern).parts:
+        raise Denied(f"{pattern!r} leads outside the workspace.")
+    root = _inside(settings, folder)
+    flags = wcmatch.glob.GLOBSTAR | wcmatch.glob.BRACE | wcmatch.glob.NODIR
+    found: list[str] = []
+    for name in wcmatch.glob.iglob(pattern, flags=flags, root_dir=root):
+        path = Path(os.path.normpath(root / name))
+        inside = (each.is_relative_to(settings.workspace) for each in (path, path.resolve()))
+        if path.is_file() and all(inside):
+            found.append(str(path.relative_to(settings.workspace)))
+            _check_count(settings, found)
+    return sorted(found)
+
+
+def _check_count(settings: FileSettings, results: list[Any]) -> None:
+    if len(results) > settings.max_results:
+        raise LimitExceeded(f"There are over max_results ({settings.max_results}). Ask for fewer.")

@@ -1,0 +1,104 @@
+"""Scripts: files of cells, split at ``# %%`` lines."""
+
+import contextlib
+import io
+import itertools
+import math
+import re
+import tokenize
+from typing import Any
+
+import anyio.to_thread
+import attrs
+
+from cellbus.kernel import CallFailed, Context, Plugin, Request
+from cellbus.plugins.contracts import CellResult, RunCell
+
+__all__ = ["RunScript", "scripts"]
+
+_MARKER = re.compile(r"#\s*%%(?:\s|$)")
+_OPTION = re.compile(r"\b(limit_s|may_fail)\s*=\s*([^\s,]*)")
+
+
+class RunScript(Request[Any], kind="script", target="filename", cost={}):
+    """Run a script's cells in order, in one session. The reply is its answer, else its last value.
+
+    It stops at the first cell that fails, unless that cell's marker says ``may_fail=true``.
+    A marker can also give the cell a ``limit_s=SECONDS``.
+    """
+
+    source: str
+    filename: str = "<script>"
+    limit_s: float | None = None
+    context: Any = None
+
+
+@attrs.frozen
+class _Part:
+    code: str
+    first_line: int
+    limit_s: float | None = None
+    may_fail: bool = False
+
+
+def scripts() -> Plugin:
+    """Make the plugin that answers `RunScript`."""
+    plugin = Plugin("scripts")
+    plugin.handle(RunScript, effect="read", replay="rerun")(run_script)
+    return plugin
+
+
+async def run_script(request: RunScript, ctx: Context) -> Any:
+    value, context = None, request.context
+    for part in await anyio.to_thread.run_sync(_split, request.source, request.filename):
+        cell = RunCell(
+            code=part.code,
+            limit_s=part.limit_s or request.limit_s,
+            context=context,
+            filename=request.filename,
+            first_line=part.first_line,
+        )
+        result: CellResult = await ctx.call(cell)
+        if result.answered:
+            return result.answer
+        if result.status != "ok" and not part.may_fail:
+            raise CallFailed("\n".join([result.error or result.status, *result.lost]))
+        value, context = result.value, None
+    return value
+
+
+def _split(source: str, filename: str) -> list[_Part]:
+    lines = io.StringIO(source.removeprefix("\ufeff"), newline=None).readlines()
+    markers = {number for number, line in enumerate(lines, 1) if _MARKER.match(line)}
+    if markers:
+        markers -= _lines_inside_strings(lines)
+    parts = []
+    for start, end in itertools.pairwise([0, *sorted(markers), len(lines) + 1]):
+        own = lines[start : end - 1]
+        if any(line.strip() and not line.lstrip().startswith("#") for line in own):
+            options = _options(lines[start - 1], f"{filename}, line {start}") if start else {}
+            parts.append(_Part("".join(own), start + 1, **options))
+    return parts
+
+
+def _lines_inside_strings(lines: list[str]) -> set[int]:
+    inside: set[int] = set()
+    # A cell with a syntax error reports that itself, when its turn comes.
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(iter(lines).__next__):
+            inside.update(range(token.start[0] + 1, token.end[0] + 1))
+    return inside
+
+
+def _options(marker: str, where: str) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for name, text in _OPTION.findall(marker):
+        with contextlib.suppress(ValueError, KeyError):
+            if name == "may_fail":
+                options[name] = {"true": True, "false": False}[text.lower()]
+            elif 0 < float(text) < math.inf:
+                options[name] = float(text)
+        if name not in options:
+            example = "may_fail=true" if name == "may_fail" else "limit_s=2.5"
+            raise CallFailed(f"{where}: {name}={text} makes no sense. Write it like {example}.")
+    return options

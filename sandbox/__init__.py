@@ -1,0 +1,19 @@
+"""Worker processes: starting them, talking to them, interrupting and killing them."""
+
+from ._frames import ProtocolError, SandboxError
+from ._options import Options
+from ._pool import Pool, open_pool
+from ._session import Session
+from ._turn import Cell, Host, Turn
+
+__all__ = [
+    "Cell",
+    "Host",
+    "Options",
+    "Pool",
+    "ProtocolError",
+    "SandboxError",
+    "Session",
+    "Turn",
+    "open_pool",
+]

@@ -1,0 +1,113 @@
+"""The names that every cell starts with."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+from .values import decode
+
+
+class CallError(Exception):
+    """A call failed. `status` says how: "failed", "denied", "timeout", "no_handler" and so on."""
+
+    __module__ = "builtins"
+
+    def __init__(self, message: str, status: str = "failed") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Answered(BaseException):
+    """Ends a cell that has given its answer."""
+
+
+class Tools:
+    """The tools that this cell can call, as attributes. `dir(tools)` lists them."""
+
+    def __init__(self, names: Names) -> None:
+        self.__names = names
+
+    def __dir__(self) -> list[str]:
+        return list(self.__names.ask("tools", None))
+
+    def __repr__(self) -> str:
+        return f"<tools: {', '.join(dir(self))}>"
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def tool(*positional: Any, **arguments: Any) -> Any:
+            if positional:
+                raise TypeError(f"Give arguments by name, as in tools.{name}(name=value).")
+            return self.__names.tool_call(name, **arguments)
+
+        tool.__name__, tool.__qualname__ = name, f"tools.{name}"
+        return tool
+
+
+class Names:
+    def __init__(self, ask: Callable[[str, Any], Any], variables: Callable[[], dict[str, Any]]):
+        self._ask, self._variables = ask, variables
+        self.answers: list[Any] = []
+        self.table: dict[str, Any] = {
+            "tools": Tools(self),
+            "tool_call": self.tool_call,
+            "tool_call_batched": self.tool_call_batched,
+            "CallError": CallError,
+            "emit": self.emit,
+            "answer": self.answer,
+            "show_vars": self.show_vars,
+            "now": self.now,
+            "context": None,
+        }
+
+    def ask(self, op: str, data: Any) -> Any:
+        result = _result(self._ask(op, data))
+        if isinstance(result, CallError):
+            raise result
+        return result
+
+    def _ask_batch(self, op: str, items: Iterable[Mapping[str, Any]]) -> list[Any]:
+        if isinstance(items, (str, Mapping)):
+            raise TypeError("A batch is a list of dicts, one for each call.")
+        reply = self._ask("batch", {"op": op, "items": list(items)})
+        if "error" in reply:
+            raise _result(reply)
+        return [_result(each) for each in reply["results"]]
+
+    def tool_call(self, name: str, /, **arguments: Any) -> Any:
+        """Return a tool's value as plain data, or raise CallError."""
+        return self.ask("tool", {"tool": name, "arguments": arguments})
+
+    def tool_call_batched(self, calls: Iterable[Mapping[str, Any]]) -> list[Any]:
+        """Make [{"tool": name, "arguments": {...}}, ...] at once, and return results in order.
+
+        A call that fails leaves a CallError in its place.
+        """
+        return self._ask_batch("tool", calls)
+
+    def emit(self, name: str, /, **data: Any) -> None:
+        """Publish an event, which the host sees at once."""
+        self.ask("emit", {"name": name, "data": data})
+
+    def answer(self, value: Any) -> NoReturn:
+        """End the cell, with this as its final answer."""
+        self.answers.append(value)
+        raise Answered
+
+    def show_vars(self) -> dict[str, str]:
+        """Return the name and type of each variable."""
+        return {name: type(value).__name__ for name, value in sorted(self._variables().items())}
+
+    def now(self) -> datetime.datetime:
+        """Return the time in UTC, from the host's clock, which is recorded."""
+        return datetime.datetime.fromisoformat(self.ask("now", None))
+
+
+def _result(reply: dict[str, Any]) -> Any:
+    if "error" in reply:
+        return CallError(reply["error"], reply["status"])
+    return decode(reply["value"])

@@ -1,0 +1,104 @@
+"""Looking after child processes. On Linux that includes every orphan below this one."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator
+
+LINUX = sys.platform == "linux"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, whatever session it is in."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def fork(job: Callable[[], object], keep: Collection[int]) -> int:
+    """Run `job` in a child that has only these descriptors, beside the standard three."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for fd in open_descriptors():
+            if fd > 2 and fd not in keep:
+                os.close(fd)
+        job()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def open_descriptors() -> list[int]:
+    found = []
+    for name in os.listdir("/proc/self/fd" if LINUX else "/dev/fd"):
+        with contextlib.suppress(OSError):  # One of them was the listing's own.
+            os.fstat(int(name))
+            found.append(int(name))
+    return found
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                found.extend(map(int, file.read().split()))
+    return found
+
+
+def sweep(spare: Collection[int] = ()) -> None:
+    """Kill and reap children, and those that this orphans, until only the spared are left.
+
+    Only our own unreaped children are ever signalled, so no id can have been reused.
+    """
+    while doomed := [pid for pid in children(os.getpid()) if pid not in spare]:
+        for pid in doomed:
+            os.kill(pid, signal.SIGKILL)
+        for pid in doomed:
+            os.waitpid(pid, 0)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """Yield the id and exit code of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def watch_process(pid: int) -> list[int]:
+    """A descriptor that becomes readable when that process ends, where the system has such."""
+    try:
+        return [os.pidfd_open(pid)]
+    except (AttributeError, OSError):
+        return []
+
+
+class Waiter:
+    """Waits for descriptors, and wakes as well when a child ends."""
+
+    def __init__(self) -> None:
+        self._wake, notify = os.pipe()
+        os.set_blocking(notify, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
+
+    def wait(self, fds: Collection[int], timeout_s: float | None = None) -> dict[int, int]:
+        poll = select.poll()
+        for fd in (self._wake, *fds):
+            poll.register(fd, select.POLLIN)
+        ready = dict(poll.poll(None if timeout_s is None else timeout_s * 1000))
+        if ready.pop(self._wake, None):
+            os.read(self._wake, 4096)
+        return ready

@@ -1,0 +1,75 @@
+"""Compiling a cell, and showing where it failed."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import traceback
+from types import CodeType
+
+_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_OURS = os.path.dirname(__file__) + os.sep
+_MAX_ERROR_CHARS = 20_000
+
+
+class Sources:
+    """A session's cells. Those that share a file name are parts of one script."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[str]] = {}
+
+    def compile(self, code: str, filename: str, first_line: int) -> list[CodeType]:
+        """Return the statements and then, apart so that it has a value, any last expression."""
+        code = code.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        own = [line + "\n" for line in code.split("\n")]
+        lines = self._lines.setdefault(filename, [])
+        lines.extend(["\n"] * (first_line - 1 - len(lines)))
+        lines[first_line - 1 : first_line - 1 + len(own)] = own
+        linecache.cache[filename] = (len(code), None, lines, filename)
+        try:
+            tree = _parse(code, filename)
+        except SyntaxError:
+            tree = None
+        if tree is None:  # Fail again, with the lines numbered as they are in the file.
+            tree = _parse("\n" * (first_line - 1) + code, filename)
+        elif first_line > 1:
+            ast.increment_lineno(tree, first_line - 1)
+        last = tree.body[-1] if tree.body else None
+        value = []
+        if isinstance(last, ast.Expr):
+            tree.body.pop()
+            expression = ast.Expression(last.value)
+            value = [compile(expression, filename, "eval", _FLAGS, dont_inherit=True)]
+        if not tree.body:
+            return value
+        return [compile(tree, filename, "exec", _FLAGS, dont_inherit=True), *value]
+
+    def explain(self, error: BaseException) -> str:
+        """Format a traceback that starts in the cell, and has none of our frames."""
+        if isinstance(error, SyntaxError) and not error.text and error.lineno:
+            error.text = linecache.getline(error.filename or "", error.lineno)
+        report = traceback.TracebackException.from_exception(error)
+        while report.stack and report.stack[0].filename not in self._lines:
+            del report.stack[0]
+        pending = [report]
+        while pending:
+            each = pending.pop()
+            each.stack[:] = [frame for frame in each.stack if not frame.filename.startswith(_OURS)]
+            linked = (each.__cause__, each.__context__, *(getattr(each, "exceptions", None) or ()))
+            pending.extend(other for other in linked if other is not None)
+        text = "".join(report.format()).rstrip()
+        if (excess := len(text) - _MAX_ERROR_CHARS) > 0:
+            half = _MAX_ERROR_CHARS // 2
+            text = f"{text[:half]}\n[{excess} characters cut]\n{text[-half:]}"
+        return printable(text)
+
+
+def _parse(code: str, filename: str) -> ast.Module:
+    tree = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
+    return tree
+
+
+def printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,128 @@
+"""Frames as the host sends and receives them. Nothing that a worker sends is trusted."""
+
+import contextlib
+import socket
+from typing import Any, Literal
+
+import anyio
+from pydantic import BaseModel, ConfigDict
+
+from ._child import values, wire
+
+
+class SandboxError(Exception):
+    """No worker could be started."""
+
+
+class ProtocolError(Exception):
+    """A worker sent what it shouldn't have. Its session ends."""
+
+
+class _Frame(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+
+class Ready(_Frame):
+    type: Literal["ready"]
+
+
+class Ask(_Frame):
+    type: Literal["ask"]
+    id: int
+    op: str
+    data: Any
+    alone: bool  # The worker has no other thread, so it does nothing until it is answered.
+
+
+class Done(_Frame):
+    type: Literal["done"]
+    cell: int
+    status: Literal["ok", "error", "limit"]
+    changed: list[str]
+    value: Any = None
+    answered: bool = False
+    error: str | None = None
+
+
+_KINDS: dict[str, type[Ready | Ask | Done]] = {"ready": Ready, "ask": Ask, "done": Done}
+
+
+def validate(frame: dict[str, Any]) -> Ready | Ask | Done:
+    kind = frame.get("type")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ProtocolError("a frame of an unknown type")
+    try:
+        for key in ("data", "value"):
+            if key in frame:
+                frame[key] = values.decode(frame[key])
+        return _KINDS[kind].model_validate(frame)
+    except (ValueError, TypeError, RecursionError):
+        raise ProtocolError(f"a malformed {kind!r} frame") from None
+
+
+class Frames:
+    """A socket of frames. One task may receive while others send, and cancelling tears nothing.
+
+    It waits on the raw socket, which is a fifth faster than anyio's stream.
+    """
+
+    def __init__(self, sock: socket.socket, max_bytes: int = 1 << 20) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.refused = False  # The other end went away without reading all that it was sent.
+        self._unpacker = wire.Unpacker(max_bytes)
+        self._outbox = bytearray()
+        self._sending = anyio.Lock(fast_acquire=True)
+
+    def post(self, frame: dict[str, Any]) -> bool:
+        """Send as much as the socket takes now. Return whether `flush` is needed for the rest."""
+        self._outbox += wire.pack(frame)
+        return self._send_some()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._outbox)
+
+    def _send_some(self) -> bool:
+        try:
+            del self._outbox[: self.socket.send(self._outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.refused = True
+            self._outbox.clear()
+        return bool(self._outbox)
+
+    async def flush(self) -> None:
+        async with self._sending:
+            while self._outbox and self._send_some():
+                with contextlib.suppress(anyio.ClosedResourceError):
+                    await anyio.wait_writable(self.socket)
+
+    async def receive(self) -> dict[str, Any] | None:
+        """Return the next frame, or None once either end has closed."""
+        while True:
+            try:
+                frame: dict[str, Any] | None = self._unpacker.take()
+            except ValueError as error:
+                raise ProtocolError(f"a bad frame ({str(error)[:200]})") from None
+            if frame is not None:
+                return frame
+            if self.socket.fileno() < 0:
+                return None
+            try:
+                await anyio.wait_readable(self.socket.fileno())
+                data = self.socket.recv(1 << 18)
+            except BlockingIOError:
+                continue
+            except (OSError, anyio.ClosedResourceError) as error:
+                self.refused |= isinstance(error, ConnectionResetError)
+                return None
+            if not data:
+                return None
+            self._unpacker.feed(data)
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            anyio.notify_closing(self.socket)
+            self.socket.close()

@@ -1,0 +1,74 @@
+"""One cell's turn in a session: what goes in, who serves it, and what comes out."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+import anyio
+import attrs
+
+from ._output import Stream
+
+Status = Literal["ok", "error", "timeout", "limit", "crashed", "cancelled"]
+State = Literal["kept", "restored", "lost"]
+
+
+@attrs.frozen
+class Cell:
+    code: str
+    limit_s: float
+    filename: str | None = None
+    first_line: int = 1
+    context: Any = None  # Encoded. None leaves it as it was.
+    seed: int = 0  # For `random`, if this is a new worker's first cell.
+
+
+class Host(Protocol):
+    """What a running cell needs of whoever runs it."""
+
+    async def print(self, stream: Stream, text: str) -> None:
+        """Take output. This is called in order, from more than one task."""
+
+    async def ask(self, op: str, data: Any) -> dict[str, Any]:
+        """Answer a request, whose plain data may have any shape. Raise `ProtocolError` to end the session."""
+
+    def move_on_after(self, seconds: float) -> AbstractContextManager[anyio.CancelScope]:
+        """The scope that holds the cell's time limit."""
+
+    def busy(self) -> AbstractContextManager[None]:
+        """Entered while the cell can go on running beside its requests."""
+
+
+@attrs.define(eq=False)
+class Turn:
+    """Filled in as the cell runs. It is complete when `Session.run` ends, however that ends."""
+
+    cell: Cell
+    host: Host
+    max_output_bytes: int
+    number: int = 0  # In its session, from 1. It stays 0 if the cell was never sent.
+    status: Status | None = None
+    error: str | None = None
+    value: Any = None
+    answered: bool = False
+    changed: tuple[str, ...] = ()
+    state: State = "kept"
+    lost: tuple[str, ...] = ()
+    output: dict[Stream, list[str]] = attrs.Factory(lambda: {"stdout": [], "stderr": []})
+    output_bytes: int = 0
+    asked: bool = False
+    scope: anyio.CancelScope | None = None
+
+    def stop(self, status: Status, error: str) -> None:
+        """End the cell this way. The first reason stands, whatever the cell does about it."""
+        if self.status is None:
+            self.status, self.error = status, error
+        if self.scope is not None:
+            self.scope.cancel()
+
+    def spend_output(self, size: int) -> bool:
+        """Count output against its limit, and stop the cell if that is passed."""
+        self.output_bytes += size
+        if self.output_bytes > self.max_output_bytes:
+            limit = self.max_output_bytes
+            self.stop("limit", f"The cell's output passed max_output_bytes ({limit}).")
+        return self.output_bytes <= self.max_output_bytes

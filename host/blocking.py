@@ -92,7 +92,7 @@ class Run:
         return self._run.id
 
     def call(self, request: Request[T], **options: Any) -> T:
-        return self._portal.wait("await run.call(...)", self._run.call, request, **options)
+        return self._portal.wait("await run.call(...)", lambda: self._run.call(request, **options))
 
     def start(self, request: Request[T], **options: Any) -> CallHandle[T]:
         handle = self._portal.call("run.start(...)", self._run.start, request, **options)
@@ -125,7 +125,9 @@ class Kernel:
         self._portal.wait("await kernel.publish(...)", self._kernel.publish, event)
 
     def call(self, request: Request[T], **options: Any) -> T:
-        return self._portal.wait("await kernel.call(...)", self._kernel.call, request, **options)
+        return self._portal.wait(
+            "await kernel.call(...)", lambda: self._kernel.call(request, **options)
+        )
 
     def events(self, *types: type[Event]) -> AbstractContextManager[Iterator[Envelope[Event]]]:
         make = functools.partial(self._kernel.events, *types)

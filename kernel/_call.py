@@ -42,7 +42,7 @@ class Call(Node):
     name: str
     background: bool
     began: float
-    scope: anyio.CancelScope = attrs.Factory(anyio.CancelScope)
+    scope: anyio.CancelScope
     route: "Route | None" = None
     epoch: int = 0
     cancel_reason: str | None = None

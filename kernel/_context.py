@@ -8,7 +8,7 @@ import anyio
 import anyio.from_thread
 import attrs
 
-from cellbus.bus import Envelope, Event
+from cellbus.bus import Envelope, Event, Feed
 
 from ._budget import checked
 from ._call import Call
@@ -134,11 +134,12 @@ class Context:
 
     async def publish(self, event: Event) -> None:
         """Publish an event in this run and call, or outside any once the run has ended."""
+        await self._kernel._bus.publish(event, *self._place())
+
+    def _place(self) -> tuple[Feed | None, str | None]:
         if self._run is None or self._run._door.feed.ended:
-            await self._kernel._bus.publish(event)
-        else:
-            call_id = None if self._call is None else self._call.id
-            await self._kernel._bus.publish(event, self._run._door.feed, call_id)
+            return None, None
+        return self._run._door.feed, None if self._call is None else self._call.id
 
     def charge(self, amounts: Mapping[str, float] | None = None, /, **meters: float) -> None:
         """Charge what is known only afterwards, such as ``tokens=812``, to every budget above.
@@ -165,7 +166,7 @@ class Context:
     def move_on_after(self, seconds: float) -> Iterator[anyio.CancelScope]:
         """Like anyio's, but it pauses as a deadline does, while the call waits for a person."""
         call = self._current
-        with anyio.CancelScope() as scope:
+        with self._kernel._backend.create_cancel_scope() as scope:
             call.start_clock(scope, seconds)
             try:
                 yield scope
@@ -190,7 +191,9 @@ class Context:
         Cancelling returns at once, and abandons the thread: see `ThreadAbandoned`.
         """
         assert self._current.route is not None
-        return await self._current.route.threads.run(function)
+        return await self._current.route.threads.run(
+            function, lambda event: self._kernel._bus.post(event, *self._place())
+        )
 
     def from_thread(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
         """From another thread, run ``await method(*arguments)`` on the loop, and wait for it."""

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
-import anyio.lowlevel
 import attrs
 from pydantic import ValidationError
 
@@ -66,15 +65,16 @@ class Door:
         if self.shut or (isinstance(parent, Call) and parent.finished):
             raise CallCancelled("The run is closed." if self.shut else "The caller has ended.")
         budgets = (*parent.budgets, Budget(budget)) if budget else parent.budgets
-        request = snapshot(request)
+        request, backend = snapshot(request), self.kernel._backend
         traits, type_name, bus = request.__traits__, request.__type_name__, self.kernel._bus
         text = f"{type_name} {canonical(request)}"
         digest = hashlib.blake2s(text.encode(), digest_size=16).hexdigest()
         target = getattr(request, traits.target) if traits.target else None
         kind = traits.kind or "request"
         name = type(request).__name__ if target is None else str(target)
-        call_id, now = parent.name_child(digest), anyio.current_time()
-        call = Call(call_id, budgets, parent, request, target, kind, name, background, now)
+        call_id, now = parent.name_child(digest), backend.current_time()
+        scope = backend.create_cancel_scope()
+        call = Call(call_id, budgets, parent, request, target, kind, name, background, now, scope)
         detail = None
         if bus.journal is not None:
             detail = {"request_type": type_name, "request": encode(request), "digest": digest}
@@ -137,7 +137,7 @@ class Door:
         bus.credit -= 1
         if bus.credit <= 0:
             await bus.pace(CallStarted, CallFinished)
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        await self.kernel._backend.checkpoint_if_cancelled()
         route = call.route = registry.route(call.request, call.target)
         route.plugin.hold(call)
         try:
@@ -190,7 +190,7 @@ class Door:
                 plugin.release(call)
             if verdict is False:
                 raise Denied(f"The guard {guard.hook.name} refused.")
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        await self.kernel._backend.checkpoint_if_cancelled()
 
     @staticmethod
     def _stopped(call: Call, timeout_s: float | None) -> CallError:
@@ -244,7 +244,7 @@ class Door:
             kind=call.kind,
             name=call.name,
             status="ok" if error is None else error.status,
-            elapsed_s=anyio.current_time() - call.began,
+            elapsed_s=self.kernel._backend.current_time() - call.began,
             error=None if error is None else str(error),
         )
         self.kernel._bus.post(finished, self.feed, call.id, detail, call.epoch)

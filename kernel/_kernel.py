@@ -32,6 +32,7 @@ class Kernel:
         self._lifetimes = Lifetimes(self)
         self._runs: dict[str, Run] = {}
         self._token, self._call_soon = anyio.lowlevel.current_token(), loop_caller()
+        self._backend = self._token.backend_class  # anyio would look it up anew at each use.
         self._heard_by = math.inf  # When subscribers are given up on, once it is closing.
         self._closed = False
 

@@ -125,7 +125,7 @@ class Lifetimes:
         """Take the place of any plugin of the same name. This doesn't yield, so it is atomic."""
         plugin, bus, registry = loaded.definition, self.kernel._bus, self.kernel._registry
         for address, handler in plugin._handlers.items():
-            threads = Threads(handler.hook.name, handler.max_threads, bus.post)
+            threads = Threads(handler.hook.name, handler.max_threads)
             loaded.routes[address] = Route(loaded, handler, threads)
         if (old := registry.plugins.get(plugin.name)) is not None:
             self._retire(old, "was replaced")

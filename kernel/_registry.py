@@ -2,7 +2,6 @@
 
 import difflib
 import graphlib
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,7 +27,7 @@ class Loaded:
     failure: BaseException | None = None
     routes: dict[Address, "Route"] = attrs.Factory(dict)
     mailboxes: list[Mailbox] = attrs.Factory(list)
-    calls: Counter[Call] = attrs.Factory(Counter)  # Those in its handlers and guards.
+    calls: dict[Call, int] = attrs.Factory(dict)  # Those in its handlers and guards.
     call_left: Signal = attrs.Factory(Signal)
     scope: anyio.CancelScope = attrs.Factory(lambda: anyio.CancelScope(shield=True))
     started: anyio.Event = attrs.Factory(anyio.Event)

@@ -90,7 +90,9 @@ def snapshot(request: R) -> R:
     if _IMMUTABLE.issuperset(map(type, fields.values())):
         return request
     clone = request.__copy__()
-    clone.__dict__.update(_copy(fields))
+    for name, value in fields.items():
+        if type(value) not in _IMMUTABLE:
+            clone.__dict__[name] = _copy(value)
     return clone
 
 
@@ -100,7 +102,7 @@ def _copy(value: Any) -> Any:
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        return {key: _copy(item) for key, item in value.items()}
+        return {k: item if type(item) in _IMMUTABLE else _copy(item) for k, item in value.items()}
     if kind is list or kind is tuple:
         return kind(map(_copy, value))
     return copy.deepcopy(value)

@@ -62,12 +62,12 @@ class Threads:
     anyio's pool won't do: it gives the place away, and on asyncio a hung thread prevents exit.
     """
 
-    def __init__(self, name: str, limit: int, report: Callable[[Event], None]) -> None:
-        self._name, self._limit, self._report = name, limit, report
+    def __init__(self, name: str, limit: int) -> None:
+        self._name, self._limit = name, limit
         self._places = anyio.Semaphore(limit)
         self._abandoned: set[anyio.Event] = set()
 
-    async def run(self, function: Callable[[], T]) -> T:
+    async def run(self, function: Callable[[], T], report: Callable[[Event], None]) -> T:
         done, call_soon = anyio.Event(), loop_caller()
         values: list[T] = []
         errors: list[BaseException] = []
@@ -97,9 +97,7 @@ class Threads:
             if not done.is_set():
                 self._abandoned.add(done)
                 count = len(self._abandoned)
-                self._report(
-                    ThreadAbandoned(handler=self._name, abandoned=count, limit=self._limit)
-                )
+                report(ThreadAbandoned(handler=self._name, abandoned=count, limit=self._limit))
         if errors:
             raise errors.pop()
         return values[0]

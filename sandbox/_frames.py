@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict
 
 from ._child import values, wire
 
+_SPIN_S = 0.0002  # The longest that a worker can hold the event loop.
+_YIELD_EVERY = 16
+
 
 class SandboxError(Exception):
     """No worker could be started."""
@@ -55,9 +58,10 @@ def validate(frame: dict[str, Any]) -> Ready | Ask | Done:
         for key in ("data", "value"):
             if key in frame:
                 frame[key] = values.decode(frame[key])
-        return _KINDS[kind].model_validate(frame)
+        valid: Ready | Ask | Done = _KINDS[kind].__pydantic_validator__.validate_python(frame)
     except (ValueError, TypeError, RecursionError):
         raise ProtocolError(f"a malformed {kind!r} frame") from None
+    return valid
 
 
 class Frames:
@@ -71,6 +75,7 @@ class Frames:
         self.socket = sock
         self.refused = False  # The other end went away without reading all that it was sent.
         self._unpacker = wire.Unpacker(max_bytes)
+        self._spinner, self._reads = wire.Spinner(sock, _SPIN_S), 0
         self._outbox = bytearray()
         self._sending = anyio.Lock(fast_acquire=True)
 
@@ -111,8 +116,10 @@ class Frames:
             if self.socket.fileno() < 0:
                 return None
             try:
-                await anyio.wait_readable(self.socket.fileno())
-                data = self.socket.recv(1 << 18)
+                self._reads += 1
+                if not (self._reads % _YIELD_EVERY and self._spinner.is_readable_soon()):
+                    await anyio.wait_readable(self.socket.fileno())
+                data = self.socket.recv(1 << 16)
             except BlockingIOError:
                 continue
             except (OSError, anyio.ClosedResourceError) as error:

@@ -12,7 +12,7 @@ Status = Literal["ok", "error", "timeout", "limit", "crashed", "cancelled"]
 State = Literal["kept", "restored", "lost"]
 
 
-@attrs.frozen
+@attrs.define
 class Cell:
     code: str
     limit_s: float

@@ -1,9 +1,8 @@
 """Cells: real CPython in worker processes, which can always be stopped."""
 
+import time
 from collections.abc import AsyncIterator
 from typing import Any
-
-import anyio
 
 from cellbus.bus import encode
 from cellbus.kernel import CallFailed, Context, Plugin
@@ -54,7 +53,7 @@ async def _run(request: RunCell, ctx: Context) -> CellResult:
         context=encode(request.context),
         seed=int(ctx.call_id, 16),
     )
-    bridge, began = Bridge(ctx, request.session, cell), anyio.current_time()
+    bridge, began = Bridge(ctx, request.session, cell), time.monotonic()
     try:
         await ctx.state.run(ctx, request.session, bridge.turn)
     except SandboxError as error:
@@ -79,5 +78,5 @@ def _result(bridge: Bridge, began: float) -> CellResult:
         variables_changed=turn.changed,
         state=turn.state,
         lost=turn.lost,
-        elapsed_s=anyio.current_time() - began,
+        elapsed_s=time.monotonic() - began,
     )

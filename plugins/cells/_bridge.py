@@ -1,5 +1,6 @@
 """Turns what a running cell asks for into calls and events."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -112,7 +113,7 @@ class Bridge:
         except ValueError as error:
             problem = describe(error) if isinstance(error, ValidationError) else error
             return {"error": f"Malformed {op} call: {problem}.", "status": "failed"}
-        place, began = len(self._calls), anyio.current_time()
+        place, began = len(self._calls), time.monotonic()
         self._calls.append(None)
         status: CallStatus = "cancelled"
         try:
@@ -123,7 +124,7 @@ class Bridge:
             status = error.status
             return _failure(error)
         finally:
-            name, elapsed_s = item[op], anyio.current_time() - began
+            name, elapsed_s = item[op], time.monotonic() - began
             self._calls[place] = CellCall(kind=op, name=name, status=status, elapsed_s=elapsed_s)
 
 

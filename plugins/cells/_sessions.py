@@ -33,7 +33,7 @@ class Sessions:
         async with seats[name].turns:
             session = seats[name].session
             if not session.cells and turn.cell.context is None:
-                turn.cell = attrs.evolve(turn.cell, context=encode(ctx.settings.context))
+                turn.cell.context = encode(ctx.settings.context)
             await session.run(turn)
 
     async def _close_run(self, run_id: str | None) -> None:

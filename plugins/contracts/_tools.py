@@ -5,7 +5,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import attrs
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -136,7 +136,9 @@ class _Tool:
 
     def validate(self, request: CallTool) -> BaseModel:
         try:
-            return self.model.model_validate(request.arguments)
+            return cast(
+                BaseModel, self.model.__pydantic_validator__.validate_python(request.arguments)
+            )
         except ValidationError as error:
             takes = ", ".join(self.parameters.values()) or "no arguments"
             problem = f"Wrong arguments for {self.name}. {describe(error)}. It takes: {takes}."

@@ -14,6 +14,8 @@ from typing import Any
 from . import wire
 from .values import TooLarge
 
+_SPIN_S = 0.0004
+
 
 class Interrupted(KeyboardInterrupt):
     """The host stopped this cell."""
@@ -35,7 +37,7 @@ class Channel:
         self.divert: Callable[[FrameType | None], bool] | None = None
         self._options = options
         self._socket = socket.socket(fileno=frames)
-        self._unpacker = wire.Unpacker()
+        self._unpacker, self._spinner = wire.Unpacker(), wire.Spinner(self._socket, _SPIN_S)
         self._pid, self._main_thread = os.getpid(), threading.get_ident()
         self._writing = threading.Lock()
         self._changed = threading.Condition(threading.Lock())
@@ -135,7 +137,7 @@ class Channel:
         self._reading = True
         self._changed.release()
         try:
-            frame = self._unpacker.read(self._socket)
+            frame = self._unpacker.read(self._socket, self._spinner)
         except (EOFError, ConnectionError):
             os._exit(0)
         finally:

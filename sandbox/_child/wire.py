@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
+import select
 import socket
+import time
 from typing import Any
 
 # The host's one-byte commands to a supervisor. End of file closes the session.
@@ -11,11 +14,39 @@ START = b"s"  # With the worker's ends of: frames, interrupts, stdout, stderr.
 KILL = b"k"
 
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_parse = json.JSONDecoder().raw_decode
 
 
 def pack(frame: dict[str, Any]) -> bytes:
     body = _dumps(frame).encode()
     return len(body).to_bytes(4, "big") + body
+
+
+class Spinner:
+    """Looks for a quick reply before its owner goes to sleep on a socket.
+
+    Sleeping and waking costs more than a small cell or call does. After a miss it sits out more and
+    more turns, so a slow peer or a busy machine wastes next to nothing.
+    """
+
+    def __init__(self, source: socket.socket, patience_s: float) -> None:
+        self._poll, self._patience_s = select.poll(), patience_s
+        self._poll.register(source, select.POLLIN)
+        self._misses = self._sit_out = 0
+
+    def is_readable_soon(self) -> bool:
+        if self._sit_out:
+            self._sit_out -= 1
+            return False
+        give_up = time.perf_counter() + self._patience_s
+        while not self._poll.poll(0):
+            if time.perf_counter() > give_up:
+                self._sit_out = (1 << self._misses) - 1
+                self._misses = min(self._misses + 1, 6)
+                return False
+            os.sched_yield()
+        self._misses = 0
+        return True
 
 
 class Unpacker:
@@ -40,16 +71,18 @@ class Unpacker:
         text = buffer[4:end].decode()
         del buffer[:end]
         try:
-            frame = json.loads(text)
+            frame, used = _parse(text)
         except RecursionError:
             raise ValueError("a frame is nested too deeply") from None
-        if type(frame) is not dict:
-            raise ValueError("a frame is not an object")
+        if type(frame) is not dict or used != len(text):
+            raise ValueError("a frame is not one object")
         return frame
 
-    def read(self, source: socket.socket) -> Any:
+    def read(self, source: socket.socket, spinner: Spinner | None = None) -> Any:
         """Block until the next frame. Raise `EOFError` if the other end has closed."""
         while (frame := self.take()) is None:
+            if spinner is not None:
+                spinner.is_readable_soon()
             data = source.recv(1 << 16)
             if not data:
                 raise EOFError

@@ -41,6 +41,7 @@ class Worker:
         self._boot, sys.modules["__main__"] = sys.modules["__main__"], self._module
         self._names = Names(self._ask, self._variables)
         self._sources = Sources()
+        self._known: dict[str, object] = {}
         self._loop: Loop | None = None
         self._streams: dict[str, io.TextIOWrapper] = {}
 
@@ -56,6 +57,7 @@ class Worker:
 
     def serve(self) -> None:
         while True:
+            self._tidy()  # Here the host is still busy with the last result, so it costs no time.
             done = self._run(self.channel.next_cell())
             self._flush()
             if self.channel.is_forked():  # The cell forked, and this is its child, come to the end.
@@ -67,8 +69,11 @@ class Worker:
             self.channel.send(packed)
 
     def _run(self, cell: dict[str, Any]) -> dict[str, Any]:
-        self._prepare(cell)
-        channel, before = self.channel, self._fingerprints()
+        if "seed" in cell:
+            random.seed(cell["seed"])
+        if "context" in cell:
+            vars(self._module)["context"] = self._names.table["context"] = decode(cell["context"])
+        channel, before = self.channel, self._known
         channel.cell = cell["cell"]
         try:
             try:
@@ -81,17 +86,16 @@ class Worker:
             outcome = _limit(str(error))
         except BaseException as error:
             outcome = {"status": "error", "error": self._sources.explain(error)}
-        after = self._fingerprints()
-        changed = [name for name in {**before, **after} if before.get(name) != after.get(name)]
+        after = self._known = self._fingerprints()
+        changed = [
+            printable(name) for name in {**before, **after} if before.get(name) != after.get(name)
+        ]
         return {"type": "done", "cell": cell["cell"], "changed": sorted(changed), **outcome}
 
-    def _prepare(self, cell: dict[str, Any]) -> None:
+    def _tidy(self) -> None:
+        """Put back what the last cell may have overwritten."""
         self.channel.listen()
         self._names.answers.clear()
-        if "seed" in cell:
-            random.seed(cell["seed"])
-        if "context" in cell:
-            self._names.table["context"] = decode(cell["context"])
         vars(self._module).update(self._names.table)
         for name, fd in (("stdout", 1), ("stderr", 2)):
             if name not in self._streams or _is_closed(self._streams[name]):
@@ -105,11 +109,13 @@ class Worker:
     def _evaluate(self, cell: dict[str, Any]) -> dict[str, Any]:
         value, answers = None, self._names.answers
         try:
-            for code in self._sources.compile(cell["code"], cell["filename"], cell["first_line"]):
-                value = eval(code, vars(self._module))
-                if code.co_flags & inspect.CO_COROUTINE:
-                    self._loop = self._loop or Loop()
-                    value = self._loop.run(value, self.channel)
+            parts = self._sources.compile(cell["code"], cell["filename"], cell["first_line"])
+            if any(part.co_flags & inspect.CO_COROUTINE for part in parts):
+                self._loop = self._loop or Loop()
+                value = self._loop.run(self._evaluate_async(parts), self.channel)
+            else:
+                for part in parts:
+                    value = eval(part, vars(self._module))
         except Answered:
             pass
         except SystemExit as exit:
@@ -120,6 +126,13 @@ class Worker:
         if answers:
             return {"status": "ok", "answered": True, "value": encoder.encode(answers[0])}
         return {"status": "ok", "value": encoder.encode(value)}
+
+    async def _evaluate_async(self, parts: list[types.CodeType]) -> Any:
+        for part in parts:
+            value = eval(part, vars(self._module))
+            if part.co_flags & inspect.CO_COROUTINE:
+                value = await value
+        return value
 
     def _ask(self, op: str, data: Any) -> Any:
         encoded = Encoder(self._options["max_value_bytes"]).encode(data)
@@ -136,9 +149,9 @@ class Worker:
     def _variables(self) -> dict[str, Any]:
         given = self._names.table
         return {
-            printable(name): value
+            name: value
             for name, value in vars(self._module).copy().items()
-            if name not in given and type(name) is str and not name.startswith("__")
+            if name not in given and type(name) is str and name[:2] != "__"
         }
 
     def _fingerprints(self) -> dict[str, object]:

@@ -1,0 +1,132 @@
+"""What many tests share."""
+
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+import cellbus
+from cellbus import CallFinished, CallStarted, Event, Plugin, Request, RunCell, tool
+from cellbus.plugins.cells import cells
+
+ROOT = Path(__file__).parent.parent
+CELLBUS = str(Path(sys.executable).with_name("cellbus"))
+
+
+class Tick(Event):
+    number: int = 0
+
+
+class Job(Request[Any], target="name"):
+    name: str
+    data: Any = None
+
+
+def jobs(plugin_name="jobs", /, effect="read", **handlers):
+    plugin = Plugin(plugin_name)
+    for name, handler in handlers.items():
+        plugin.handle(Job, target=name, effect=effect)(handler)
+    return plugin
+
+
+async def echo_job(request):
+    return request.data
+
+
+async def hang_job(request):
+    await anyio.sleep_forever()
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+    y: int
+
+
+toolbox = Plugin("toolbox")
+
+
+@tool(toolbox, effect="read")
+async def echo(value: Any = None, after_s: float = 0) -> Any:
+    if after_s:
+        await anyio.sleep(after_s)
+    return value
+
+
+@tool(toolbox, effect="read")
+async def fail() -> None:
+    raise ValueError("out of stock")
+
+
+@tool(toolbox, effect="read")
+async def hang() -> None:
+    await anyio.sleep_forever()
+
+
+@tool(toolbox, effect="read")
+def point() -> Point:
+    return Point(1, 2)
+
+
+async def cell(run, code, **fields):
+    return await run.call(RunCell(code=code, **fields))
+
+
+async def value(run, code, **fields):
+    result = await cell(run, code, **fields)
+    assert result.status == "ok", result.error
+    return result.value
+
+
+@contextlib.asynccontextmanager
+async def cell_run(*plugins, **settings):
+    async with (
+        cellbus.open_kernel(toolbox, *plugins, cells(**settings)) as kernel,
+        kernel.open_run() as run,
+    ):
+        yield run
+
+
+async def until(events, cls, **fields):
+    """The next event of this class with these fields."""
+    async for envelope in events:
+        event = envelope.event
+        if isinstance(event, cls) and all(getattr(event, k) == v for k, v in fields.items()):
+            return event
+    raise AssertionError(f"The events ended with no {cls.__name__} {fields}.")
+
+
+async def history(run, *types):
+    """The events of a run that has ended."""
+    async with run.events(*types, after=0) as events:
+        return [envelope.event async for envelope in events]
+
+
+def assert_paired(events):
+    started = [each.call_id for each in events if isinstance(each, CallStarted)]
+    finished = [each.call_id for each in events if isinstance(each, CallFinished)]
+    assert started
+    assert len(set(started)) == len(started)
+    assert sorted(started) == sorted(finished)
+
+
+def exists(pid):
+    """Also true of a zombie."""
+    return Path(f"/proc/{pid}").exists()
+
+
+def command(*arguments, **options):
+    options = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL} | options
+    return subprocess.run([CELLBUS, *map(str, arguments)], timeout=100, **options)
+
+
+def json_lines(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in text.splitlines()]

@@ -18,7 +18,7 @@ lint: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/cellbus.stamp
+bench: $(VENV)/cellbus.stamp $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(BIN)/pip:
@@ -30,6 +30,6 @@ $(VENV)/cellbus.stamp: pyproject.toml $(sort $(dir $(SOURCES))) | $(BIN)/pip
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
 	touch $@
 
-$(DEV): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --group dev
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --group $*
 	touch $@

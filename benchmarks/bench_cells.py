@@ -46,7 +46,10 @@ def bare_worker():
 
 
 async def main(backend):
-    async with cellbus.open_kernel(plugin, cells()) as kernel, kernel.open_run() as run:
+    async with (
+        cellbus.open_kernel(plugin, cells(checkpoint=False)) as kernel,
+        kernel.open_run() as run,
+    ):
 
         async def cell(code):
             result = await run.call(cellbus.RunCell(code=code))

@@ -34,7 +34,7 @@ class Journal:
 
     def __init__(self, writer: Writer) -> None:
         self.failure: str | None = None
-        self._writer = writer
+        self.path, self._writer = writer.real_path, writer
         self._thread = anyio.CapacityLimiter(1)
         self._pending: list[Entry] = []
         self._pending_bytes = self._added = self._committed = 0

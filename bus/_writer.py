@@ -20,6 +20,7 @@ _ROWS_PER_INSERT = 4000
 class Writer:
     def __init__(self, path: Path) -> None:
         self._path, self._id = path, os.urandom(6).hex()
+        self.real_path = path.resolve()
         with contextlib.ExitStack() as stack, explained(path):
             self._db = stack.enter_context(contextlib.closing(connect(path, write=True)))
             lease = lease_path(path, self._id)

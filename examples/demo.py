@@ -11,6 +11,10 @@ spins = 0
 while True:
     spins += 1
 
+# %% A C call ignores the interrupt, so it is killed, and its twin takes over.  limit_s=1 may_fail=true
+lines.clear()  # This is undone with the rest of the cell.
+sum(range(10**12))
+
 # %% Carry on with what the earlier cells left.
 print(f"The loop was stopped after {spins:,} spins, and all {len(lines)} counts are still here.")
 longest = sorted(lines, key=lines.get, reverse=True)[:3]

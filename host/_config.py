@@ -20,7 +20,7 @@ _ENVIRONMENT = {"CELLBUS_JOURNAL": "journal", "CELLBUS_MODEL": "model"}
 # All that a workspace's own file may set. A cloned repository must gain nothing by being the
 # working directory, so whatever could widen permissions has to come from the user.
 _HARMLESS = {
-    "cells": ("limit_s", "grace_s", "max_"),
+    "cells": ("limit_s", "grace_s", "idle_s", "checkpoint", "max_"),
     "files": ("max_", "search_limit_s"),
 }
 
@@ -93,10 +93,20 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"Can't read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not TOML in UTF-8: {error}.") from None
-    for key in ("workspace", "journal"):
-        if isinstance(table.get(key), str):
-            table[key] = path.parent / os.path.expanduser(table[key])
+    for key in {"workspace", "journal"}.intersection(table):
+        table[key] = _beside(path, table[key])
+    cells = table.get("cells", {})
+    for key in {"read", "write", "keep_files", "python"}.intersection(cells):
+        if key != "python" or "/" in str(cells[key]):
+            cells[key] = _beside(path, cells[key])
     return table
+
+
+def _beside(file: Path, paths: Any) -> Any:
+    """Paths in a file are relative to that file."""
+    if isinstance(paths, list):
+        return [_beside(file, each) for each in paths]
+    return file.parent.absolute() / os.path.expanduser(paths) if isinstance(paths, str) else paths
 
 
 def _checked(table: Mapping[str, Any], where: str) -> dict[str, Any]:

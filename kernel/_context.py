@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -74,6 +75,12 @@ class Context:
         if self._heard is not None:
             return self._heard.run_id
         return None if self._run is None else self._run.id
+
+    @property
+    def journal(self) -> Path | None:
+        """The kernel's journal, so that a plugin can keep it out of what it grants."""
+        journal = self._kernel._bus.journal
+        return None if journal is None else journal.path
 
     @property
     def call_id(self) -> str:

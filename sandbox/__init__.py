@@ -4,7 +4,7 @@ from ._frames import ProtocolError, SandboxError
 from ._options import Options
 from ._pool import Pool, open_pool
 from ._session import Session
-from ._turn import Cell, Host, Turn
+from ._turn import Cell, Host, Setback, Turn
 
 __all__ = [
     "Cell",
@@ -14,6 +14,7 @@ __all__ = [
     "ProtocolError",
     "SandboxError",
     "Session",
+    "Setback",
     "Turn",
     "open_pool",
 ]

@@ -2,10 +2,10 @@
 
 import contextlib
 import socket
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import anyio
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from ._child import values, wire
 
@@ -21,12 +21,19 @@ class ProtocolError(Exception):
     """A worker sent what it shouldn't have. Its session ends."""
 
 
+# A constraint also makes pydantic refuse text that isn't valid Unicode.
+_Note = Annotated[str, Field(max_length=300)]
+_Text = Annotated[str, Field(max_length=100_000)]
+
+
 class _Frame(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, defer_build=True)
 
 
 class Ready(_Frame):
     type: Literal["ready"]
+    after: NonNegativeInt  # The last cell whose effects it holds.
+    lost: list[_Note] = Field(max_length=10)
 
 
 class Ask(_Frame):
@@ -41,10 +48,12 @@ class Done(_Frame):
     type: Literal["done"]
     cell: int
     status: Literal["ok", "error", "limit"]
-    changed: list[str]
+    changed: list[_Text]
     value: Any = None
     answered: bool = False
-    error: str | None = None
+    error: _Text | None = None
+    unsaved: _Note | None = None  # Why no checkpoint follows.
+    files: dict[_Text, int] | None = None
 
 
 _KINDS: dict[str, type[Ready | Ask | Done]] = {"ready": Ready, "ask": Ask, "done": Done}

@@ -1,19 +1,62 @@
-"""How workers are started, and what they are allowed."""
+"""How workers are started, and what they are allowed. docs/cells.md explains each."""
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 MIB = 1 << 20
+GIB = 1 << 30
+
+
+def _one_or_many(value: Any) -> Any:
+    return (value,) if isinstance(value, (str, os.PathLike)) else value
+
+
+def _existing(path: Path) -> Path:
+    if not (resolved := path.expanduser().resolve()).exists():
+        raise ValueError(f"{path} does not exist")
+    return resolved
+
+
+def _program(python: Any) -> str:
+    # Links are kept, since a virtual environment is known by the path of its Python.
+    name = os.path.expanduser(python) if isinstance(python, (str, os.PathLike)) else ""
+    if (found := shutil.which(name) or shutil.which(os.path.join(name, "bin/python"))) is None:
+        raise ValueError(f"{python} is not a Python that can be run, nor an environment with one")
+    return os.path.abspath(found)
+
+
+Paths = Annotated[
+    tuple[Annotated[Path, AfterValidator(_existing)], ...], BeforeValidator(_one_or_many)
+]
+Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    grace_s: NonNegativeFloat = 1.0
-    """How long an interrupted cell has to stop before it is killed."""
+    python: Annotated[str, BeforeValidator(_program)] = sys.executable
+    preload: Names = ()
+    grace_s: float = Field(default=1.0, ge=0, allow_inf_nan=False)
+    checkpoint: bool = True
+
+    unconfined: bool = False
+    read: Paths = ()
+    write: Paths = ()
+    net: bool = False
+    env: Names = ()
+
+    max_memory_bytes: PositiveInt = 8 * GIB
+    max_checkpoint_bytes: PositiveInt = 4 * GIB
+    max_processes: int = Field(default=256, ge=0)
+    max_open_files: int = Field(default=1024, ge=32)
+    max_file_bytes: PositiveInt = 8 * GIB
     max_output_bytes: PositiveInt = 8 * MIB
-    """What one cell may print and emit."""
     max_value_bytes: PositiveInt = 32 * MIB
-    """A cell's value, its answer, or the arguments of one call or batch."""
 
     @property
     def max_frame_bytes(self) -> int:

@@ -17,7 +17,7 @@ Stream = Literal["stdout", "stderr"]
 class Pipes:
     def __init__(self) -> None:
         self.streams: dict[int, Stream] = {}
-        self.write_ends: list[int] = []  # Kept for the next worker, so there is no end of file.
+        self.write_ends: list[int] = []  # For the supervisor, which keeps them for each worker.
         self._decoders: dict[int, codecs.IncrementalDecoder] = {}
         self._poll = select.poll()
         try:
@@ -49,10 +49,14 @@ class Pipes:
         for decoder in self._decoders.values():
             decoder.reset()
 
+    def close_write_ends(self) -> None:
+        while self.write_ends:
+            os.close(self.write_ends.pop())
+
     def close(self) -> None:
+        self.close_write_ends()
         for fd in self.streams:
             self._poll.unregister(fd)
             anyio.notify_closing(fd)
-        for fd in (*self.streams, *self.write_ends):
             os.close(fd)
-        self.streams, self.write_ends = {}, []
+        self.streams = {}

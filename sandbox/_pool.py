@@ -1,30 +1,42 @@
 """Sessions that share a zygote."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
 import anyio
 import anyio.abc
 
-from ._frames import Frames, SandboxError
+from ._frames import SandboxError
 from ._options import Options
 from ._session import Session
+from ._supervisor import Supervisor
 from ._zygote import Zygote
+
+_REFILL_DELAY_S = 0.002  # The session that was just taken gets the processors first.
 
 
 class Pool:
-    def __init__(self, options: Options, tasks: anyio.abc.TaskGroup) -> None:
-        self._options, self._tasks = options, tasks
+    """It keeps one spare session started, so that a new one is ready at once."""
+
+    def __init__(
+        self, options: Options, hidden: Sequence[Path], tasks: anyio.abc.TaskGroup
+    ) -> None:
+        self._options, self._hidden, self._tasks = options, hidden, tasks
         self._zygote: Zygote | None = None
         self._forking = anyio.Lock(fast_acquire=True)
         self._sessions: set[Session] = set()
+        self._spare: Session | None = None
+        self._spare_taken = anyio.Event()
 
     def new_session(self) -> Session:
         """Return a session, which is the caller's to `close`."""
-        try:
-            session = Session(self._options, self._tasks, self._fork_supervisor)
-        except OSError as error:
-            raise SandboxError(f"No worker can start. {error}") from error
+        session, self._spare = self._spare or self._blank(), None
+        self._spare_taken.set()
+        return session
+
+    def _blank(self) -> Session:
+        session = Session(self._options, self._tasks, self._fork_supervisor)
         self._sessions.add(session)
         return session
 
@@ -32,7 +44,19 @@ class Pool:
         await session.aclose()
         self._sessions.discard(session)
 
-    async def _fork_supervisor(self) -> Frames:
+    async def _keep_a_spare(self) -> None:
+        while True:
+            session = self._blank()
+            try:
+                await session.start()
+                self._spare = session
+            except SandboxError:  # Whoever wants a session next meets this too, and is told.
+                await self.close(session)
+            self._spare_taken = anyio.Event()
+            await self._spare_taken.wait()
+            await anyio.sleep(_REFILL_DELAY_S)
+
+    async def _fork_supervisor(self) -> Supervisor:
         async with self._forking:
             if self._zygote is not None:
                 try:
@@ -40,7 +64,7 @@ class Pool:
                 except ConnectionError:
                     dead, self._zygote = self._zygote, None
                     await dead.aclose()
-            self._zygote = await Zygote.start(self._options)
+            self._zygote = await Zygote.start(self._options, self._hidden)
             return await self._zygote.fork_supervisor()
 
     async def _aclose(self) -> None:
@@ -53,12 +77,16 @@ class Pool:
 
 
 @contextlib.asynccontextmanager
-async def open_pool(options: Options) -> AsyncIterator[Pool]:
-    """Leaving the block ends every process that the pool started."""
+async def open_pool(options: Options, hidden: Sequence[Path] = ()) -> AsyncIterator[Pool]:
+    """Leaving the block ends every process that the pool started. No grant reaches `hidden` files."""
     async with anyio.create_task_group() as tasks:
-        pool = Pool(options, tasks)
+        pool = Pool(options, hidden, tasks)
         try:
-            yield pool
+            async with anyio.create_task_group() as spares:
+                spares.start_soon(pool._keep_a_spare)
+                yield pool
+                spares.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
                 await pool._aclose()
+        tasks.cancel_scope.cancel()

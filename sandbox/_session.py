@@ -1,23 +1,21 @@
-"""A session: cells take turns in one worker, which is replaced if it has to be killed."""
+"""A session: cells take turns in one worker, whose twin takes over if it dies."""
 
 import contextlib
-import socket
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 import anyio
 import anyio.abc
 
-from ._frames import Ask, Done, Frames, ProtocolError, Ready, SandboxError
+from ._conversation import Conversation
+from ._frames import Done, ProtocolError, Ready, SandboxError
 from ._options import Options
-from ._output import Pipes
-from ._turn import Turn
-from ._worker import Worker
+from ._supervisor import Supervisor, Worker
+from ._turn import Setback, Turn
 
-_READY_TIMEOUT_S = 30
-_REAP_TIMEOUT_S = 5
-# A signal that lands just before a blocking system call doesn't end it, so it is sent again.
-_RESEND_S = 0.05
+_READY_TIMEOUT_S = 60
+_RESTORE_TIMEOUT_S = 5
 
 
 class Session:
@@ -27,86 +25,108 @@ class Session:
         self,
         options: Options,
         tasks: anyio.abc.TaskGroup,
-        fork_supervisor: Callable[[], Awaitable[Frames]],
+        fork_supervisor: Callable[[], Awaitable[Supervisor]],
     ) -> None:
         self.cells = 0
+        self.setback: Setback | None = None  # What the next cell must be told.
         self._options, self._tasks, self._fork_supervisor = options, tasks, fork_supervisor
-        self._link: Frames | None = None
-        self._link_ended = anyio.Event()
-        self._worker: Worker | None = None
-        self._is_ready = self._is_fresh = self._closed = False
+        self._supervisor: Supervisor | None = None
+        self._closed = False
+        self._finished = 0  # The last cell whose effects the worker holds, or 0 if it is new.
+        self._unsaved: str | None = None  # Why that cell got no checkpoint.
         self._context: Any = None
-        self._turn: Turn | None = None
-        self._turn_began: anyio.Event | None = None
-        self._news: str | None = None  # What the next cell must be told.
-        self._pipes = Pipes()
-        for fd in self._pipes.streams:
-            tasks.start_soon(self._pump, fd)
+        self._context_since = 0
+        self._talk: Conversation | None = None
+        self._talk_began: anyio.Event | None = None
+
+    @property
+    def scratch(self) -> Path | None:
+        """Its folder. Cells control all that is in it, links too."""
+        return None if self._supervisor is None else self._supervisor.scratch
+
+    async def start(self) -> tuple[Supervisor, Worker]:
+        """Make sure that a worker is ready. Raise `SandboxError` if none can be."""
+        supervisor = self._supervisor
+        if supervisor is not None and (worker := supervisor.worker) is not None:
+            if worker.gone.is_set() and worker.is_ready:
+                with anyio.CancelScope(shield=True):
+                    await self._recover(
+                        supervisor, f"Between cells, the worker {worker.cause_of_death}."
+                    )
+            if (worker := supervisor.worker) and worker.is_ready and not worker.gone.is_set():
+                return supervisor, worker
+        if self._closed:
+            raise SandboxError("The session is closed.")
+        try:
+            if supervisor is None or supervisor.ended.is_set():
+                supervisor = await self._new_supervisor()
+            limit = self._options.max_frame_bytes
+            worker = supervisor.worker or supervisor.start_worker(limit, restore=False)
+        except OSError as error:
+            raise SandboxError(f"No worker can start. {error}") from error
+        if await self._greet(supervisor, worker, _READY_TIMEOUT_S) is None:
+            said = b"".join(map(supervisor.pipes.read, supervisor.pipes.ready()))
+            cause = said.decode(errors="replace").strip().rpartition("\n")[2]
+            raise SandboxError(f"No worker can start. {cause or f'It {worker.cause_of_death}.'}")
+        return supervisor, worker
+
+    async def _new_supervisor(self) -> Supervisor:
+        if self._supervisor is not None:
+            await self._supervisor.aclose()
+        supervisor = self._supervisor = await self._fork_supervisor()
+        self._tasks.start_soon(supervisor.watch, self._mourn)
+        for fd in supervisor.pipes.streams:
+            self._tasks.start_soon(self._pump, supervisor, fd)
+        if self._closed:
+            await supervisor.aclose()
+        return supervisor
+
+    async def _greet(
+        self, supervisor: Supervisor, worker: Worker, timeout_s: float
+    ) -> Ready | None:
+        with anyio.move_on_after(timeout_s), contextlib.suppress(ProtocolError):
+            if isinstance(ready := await worker.receive(), Ready) and ready.after <= self._finished:
+                worker.is_ready, worker.promised = True, ready.after
+                return ready
+        await supervisor.kill(worker)
+        worker.close()
+        supervisor.worker = None
+        return None
 
     async def run(self, turn: Turn) -> None:
         """Run a cell. Cancelling stops it: by an interrupt and, after `grace_s`, by a kill."""
-        while await self._attempt(turn) is False:
-            turn.status = turn.error = None
+        try:
+            if not await self._attempt(turn, may_retry=True):
+                await self._attempt(turn, may_retry=False)
+        finally:
+            if turn.number:
+                turn.setback, self.setback = self.setback, None
 
-    async def _attempt(self, turn: Turn) -> bool:
-        """Return False if the worker turned out to have died before it could read the cell."""
-        worker = await self.start()
-        was_fresh, done = self._is_fresh, None
-        if self._news is not None:
-            self._lose(turn, self._news)
-        self._begin(turn, worker)
+    async def _attempt(self, turn: Turn, may_retry: bool) -> bool:
+        """Return False if the worker turns out to have died before it could read the cell."""
+        supervisor, worker = await self.start()
+        talk, done = self._begin(turn, supervisor, worker), None
         try:
             with turn.host.move_on_after(turn.cell.limit_s) as turn.scope:
-                done = await self._converse(turn, worker)
+                done = await talk.hold()
             if turn.scope.cancelled_caught:
                 turn.stop("timeout", f"The cell passed its limit_s of {turn.cell.limit_s:g}s.")
-            elif done is None and worker.frames.refused and not turn.asked and not was_fresh:
-                await self._kill(worker)
-                self.cells -= 1
-                return False
             elif done is None:
-                await self._kill(worker)
+                await supervisor.kill(worker)
+                if may_retry and worker.frames.refused and not (talk.asked or turn.status):
+                    self.cells, turn.number, talk.over = self.cells - 1, 0, True
+                    return False
         except ProtocolError as error:
-            await self._expel(turn, error)
+            await self._expel(talk, supervisor, error)
         except BaseException:
             turn.stop("cancelled", "The cell was cancelled.")
             raise
         finally:
             turn.scope = None
-            await self._end(turn, worker, done)
+            await self._end(talk, supervisor, done)
         return True
 
-    async def start(self) -> Worker:
-        """Make sure that a worker is ready. Raise `SandboxError` if none can be."""
-        if self._closed:
-            raise SandboxError("The session is closed.")
-        worker = self._worker
-        if worker is not None and worker.gone.is_set():
-            self._news = f"Between cells, the worker {worker.cause_of_death}."
-            self._drop(worker)
-        elif worker is not None and self._is_ready:
-            return worker
-        try:
-            if self._link is None:
-                self._link, self._link_ended = await self._fork_supervisor(), anyio.Event()
-                self._tasks.start_soon(self._watch, self._link, self._link_ended)
-            if self._worker is None:
-                limit = self._options.max_frame_bytes
-                self._worker = Worker(self._link, self._pipes.write_ends, limit)
-        except OSError as error:
-            raise SandboxError(f"No worker can start. {error}") from error
-        worker = self._worker
-        with anyio.move_on_after(_READY_TIMEOUT_S), contextlib.suppress(ProtocolError):
-            if isinstance(await worker.receive(), Ready):
-                self._is_ready = self._is_fresh = True
-                return worker
-        await self._kill(worker)
-        self._drop(worker)
-        said = b"".join(map(self._pipes.read, self._pipes.ready())).decode(errors="replace")
-        cause = said.strip().rpartition("\n")[2] or f"It {worker.cause_of_death}."
-        raise SandboxError(f"No worker can start. {cause}")
-
-    def _begin(self, turn: Turn, worker: Worker) -> None:
+    def _begin(self, turn: Turn, supervisor: Supervisor, worker: Worker) -> Conversation:
         cell = turn.cell
         turn.number = self.cells = self.cells + 1
         frame = {
@@ -116,203 +136,123 @@ class Session:
             "filename": cell.filename or f"<cell {turn.number}>",
             "first_line": cell.first_line,
         }
-        if self._is_fresh:
+        if not self._finished:
             frame["seed"] = cell.seed
         if cell.context is not None:
-            self._context = cell.context
-        if cell.context is not None or self._is_fresh:
+            self._context, self._context_since = cell.context, turn.number
+        if self._context_since > self._finished:
             frame["context"] = self._context
         worker.frames.post(frame)
-        self._turn, self._is_fresh, self._news = turn, False, None
-        if self._turn_began is not None:
-            self._turn_began.set()
-            self._turn_began = None
+        supervisor.note_busy()
+        self._talk = Conversation(turn, worker, supervisor.pipes)
+        self._wake_pumps()
+        return self._talk
 
-    async def _converse(
-        self, turn: Turn, worker: Worker, helpers: anyio.abc.TaskGroup | None = None
-    ) -> Done | None:
-        """Answer the cell's requests until it is done, or its worker is gone."""
-        if worker.frames.has_unsent:
-            await worker.frames.flush()
-        while (frame := await worker.receive()) is not None:
-            if isinstance(frame, Done) and frame.cell == turn.number:
-                return frame
-            if not isinstance(frame, Ask):
-                raise ProtocolError(f"a {frame.type!r} frame out of turn")
-            turn.asked = True
-            await self._drain(turn)
-            if helpers is not None:
-                helpers.start_soon(self._answer_aside, turn, worker, frame)
-            elif frame.alone:
-                await self._answer(turn, worker, frame)
-            else:
-                return await self._converse_with_threads(turn, worker, frame)
-        return None
-
-    async def _converse_with_threads(self, turn: Turn, worker: Worker, first: Ask) -> Done | None:
-        """Give each request a task. That is slower, so it waits for a cell that has threads."""
+    async def _end(self, talk: Conversation, supervisor: Supervisor, done: Done | None) -> None:
         try:
-            async with anyio.create_task_group() as helpers:
-                helpers.start_soon(self._answer_aside, turn, worker, first)
-                done = await self._converse(turn, worker, helpers)
-                helpers.cancel_scope.cancel()
-        except* ProtocolError as group:
-            raise group.exceptions[0] from None
-        return done
-
-    async def _answer_aside(self, turn: Turn, worker: Worker, ask: Ask) -> None:
-        with contextlib.nullcontext() if ask.alone else turn.host.busy():
-            await self._answer(turn, worker, ask)
-
-    @staticmethod
-    async def _answer(turn: Turn, worker: Worker, ask: Ask) -> None:
-        reply = await turn.host.ask(ask.op, ask.data)
-        if turn.status is None and worker.frames.post({"id": ask.id, **reply}):
-            await worker.frames.flush()
-
-    async def _end(self, turn: Turn, worker: Worker, done: Done | None) -> None:
-        try:
-            if done is None or self._pipes.ready():
+            if not talk.over and (done is None or talk.pipes.ready()):
                 with anyio.CancelScope(shield=True):
-                    if done is None and worker is self._worker and turn.number == self.cells:
-                        done = await self._stop(turn, worker)
-                    await self._drain(turn)
+                    done = done or await self._stop(talk, supervisor)
+                    await talk.drain()
         except BaseException:
-            worker.kill()  # asyncio can cancel past a shield, and the cell must not run on.
+            supervisor.order_kill()  # asyncio can cancel past a shield, and the cell must not run on.
             raise
         finally:
-            self._turn = None
-        if done is None:
-            return
-        turn.changed = tuple(done.changed)
-        if turn.status is None:
-            turn.status, turn.error = done.status, done.error
-            turn.value, turn.answered = done.value, done.answered
-        elif done.error is not None:
-            turn.error = f"{turn.error}\n{done.error}"
+            self._talk, talk.over = None, True
+        if done is not None:
+            self._finished, self._unsaved = done.cell, done.unsaved
+            talk.worker.promised = 0 if done.unsaved else done.cell
+            talk.turn.finish(done)
 
-    async def _stop(self, turn: Turn, worker: Worker) -> Done | None:
+    async def _stop(self, talk: Conversation, supervisor: Supervisor) -> Done | None:
         """Interrupt the cell, and kill it if that doesn't do. Return its last frame, if any."""
+        worker, grace_s = talk.worker, self._options.grace_s
         if worker.gone.is_set():
-            reason = f"The worker {worker.cause_of_death}."
-            turn.stop("crashed", reason)
+            reason = self._note_death(talk)
         else:
             try:
-                if (done := await self._interrupt(turn, worker)) is not None:
+                if (done := await talk.interrupt(grace_s)) is not None:
                     return done
             except ProtocolError as error:
-                await self._expel(turn, error)
+                await self._expel(talk, supervisor, error)
                 return None
-            await self._kill(worker)
-            grace_s = self._options.grace_s
+            await supervisor.kill(worker)
             reason = f"The cell didn't stop within grace_s ({grace_s:g}s), so it was killed."
-        self._drop(worker)
-        self._lose(turn, reason)
+        await self._recover(supervisor, reason)
         return None
 
-    async def _interrupt(self, turn: Turn, worker: Worker) -> Done | None:
-        give_up = anyio.current_time() + self._options.grace_s
-        worker.interrupt(turn.number)
-        worker.frames.post({"id": "stop", "cell": turn.number})
-        while (now := anyio.current_time()) < give_up:
-            with anyio.move_on_at(min(give_up, now + _RESEND_S)):
-                if worker.frames.has_unsent:
-                    await worker.frames.flush()
-                while isinstance(frame := await worker.receive(), Ask):
-                    pass
-                if frame is None or (isinstance(frame, Done) and frame.cell == turn.number):
-                    return frame
-                raise ProtocolError(f"a {frame.type!r} frame out of turn")
-            worker.interrupt(turn.number)
-        return None
+    async def _recover(self, supervisor: Supervisor, reason: str) -> None:
+        """Have the twin of a dead worker take over, and note what that means for the variables."""
+        dead, supervisor.worker, ready = supervisor.worker, None, None
+        if dead is not None:
+            dead.close()
+        if dead is not None and dead.left_twin and not self._closed:
+            with contextlib.suppress(OSError):
+                twin = supervisor.start_worker(self._options.max_frame_bytes, restore=True)
+                ready = await self._greet(supervisor, twin, _RESTORE_TIMEOUT_S)
+        if ready is not None:
+            undone = [f"What cell {self._finished} did is gone too."] * (
+                ready.after < self._finished
+            )
+            went_back = f"{reason} The variables are as they were after cell {ready.after}."
+            self.note(Setback(ready.after, (went_back, *undone, *ready.lost)))
+        elif not self._finished and self._options.checkpoint and not supervisor.ended.is_set():
+            self.note(Setback(0, (f"{reason} The session is empty, as it was before.",)))
+        else:
+            why = f" The last cell had no checkpoint: {self._unsaved}." if self._unsaved else ""
+            self.note(Setback(None, (f"{reason} All variables are gone.{why}",)))
+        self._finished = 0 if ready is None else ready.after
 
-    async def _kill(self, worker: Worker) -> None:
-        worker.kill()
-        with anyio.move_on_after(_REAP_TIMEOUT_S, shield=True):
-            await worker.gone.wait()
-        if not worker.gone.is_set():
-            await self._close_link()
+    def note(self, setback: Setback) -> None:
+        """Have the current or the next cell report this."""
+        self.setback = setback if self.setback is None else self.setback.then(setback)
 
-    async def _expel(self, turn: Turn, error: ProtocolError) -> None:
+    async def _expel(
+        self, talk: Conversation, supervisor: Supervisor, error: ProtocolError
+    ) -> None:
         reason = f"The worker sent {error}, so its session was ended."
-        turn.stop("crashed", reason)
-        await self._close_link()
-        self._lose(turn, reason)
+        talk.turn.stop("crashed", reason)
+        talk.over, self._finished = True, 0
+        self.note(Setback(None, (f"{reason} All variables are gone.",)))
+        self._supervisor = None
+        self._wake_pumps()
+        await supervisor.aclose()
 
-    def _drop(self, worker: Worker) -> None:
-        worker.close()
-        self._worker, self._is_ready = None, False
+    def _mourn(self, worker: Worker) -> None:
+        if (talk := self._talk) is not None and talk.worker is worker and talk.asked:
+            self._note_death(talk)  # No one may be reading its socket just now.
 
-    @staticmethod
-    def _lose(turn: Turn, reason: str) -> None:
-        turn.state, turn.lost = "lost", (*turn.lost, f"{reason} All variables are gone.")
+    def _note_death(self, talk: Conversation) -> str:
+        limit = talk.worker.limit
+        reason = f"The worker {talk.worker.cause_of_death}."
+        if limit is not None:
+            reason = f"The cell passed {limit} ({getattr(self._options, limit)}), and was killed."
+        talk.turn.stop("crashed" if limit is None else "limit", reason)
+        return reason
 
-    async def _watch(self, link: Frames, ended: anyio.Event) -> None:
-        """Hear from the supervisor when a worker has died."""
-        try:
-            while (report := await link.receive()) is not None:
-                self._mourn(report["exit_code"])
-        finally:
-            if self._link is link:
-                self._link = None
-                self._mourn(None)
-            link.close()
-            ended.set()
-
-    def _mourn(self, exit_code: int | None) -> None:
-        worker, turn = self._worker, self._turn
-        if worker is not None and not worker.gone.is_set():
-            worker.exit_code = exit_code
-            worker.gone.set()
-            if turn is not None and turn.asked:  # No one may be reading its socket just now.
-                turn.stop("crashed", f"The worker {worker.cause_of_death}.")
-
-    async def _pump(self, fd: int) -> None:
+    async def _pump(self, supervisor: Supervisor, fd: int) -> None:
         """Pass output on as it comes. What comes between cells waits for the next one."""
         with contextlib.suppress(anyio.ClosedResourceError):
-            while not self._closed:
+            while fd in supervisor.pipes.streams and not supervisor.ended.is_set():
                 await anyio.wait_readable(fd)
-                if self._turn is not None:
-                    await self._drain(self._turn)
-                elif not self._closed:
-                    self._turn_began = self._turn_began or anyio.Event()
-                    await self._turn_began.wait()
+                if self._closed or supervisor is not self._supervisor:
+                    return
+                if self._talk is not None:
+                    await self._talk.drain()
+                else:
+                    self._talk_began = self._talk_began or anyio.Event()
+                    await self._talk_began.wait()
 
-    async def _drain(self, turn: Turn) -> None:
-        for fd in self._pipes.ready():
-            if self._turn is not turn or self._closed:
-                return
-            data, room = self._pipes.read(fd), turn.max_output_bytes - turn.output_bytes
-            if room < 0 or not data:
-                continue
-            text = self._pipes.decode(fd, data[:room])
-            if not turn.spend_output(len(data)):
-                self._pipes.forget_partial_characters()
-                text += f"\n[output cut: it passed max_output_bytes ({turn.max_output_bytes})]\n"
-            if text:
-                turn.output[self._pipes.streams[fd]].append(text)
-                await turn.host.print(self._pipes.streams[fd], text)
-
-    async def _close_link(self) -> None:
-        """End the supervisor, which first ends everything below it and removes the scratch folder."""
-        if (link := self._link) is not None:
-            with contextlib.suppress(OSError):
-                link.socket.shutdown(socket.SHUT_WR)
-            with anyio.move_on_after(_REAP_TIMEOUT_S, shield=True):
-                await self._link_ended.wait()
-            self._link = None
-            link.close()
-        if self._worker is not None:
-            self._worker.gone.set()
-            self._drop(self._worker)
+    def _wake_pumps(self) -> None:
+        if self._talk_began is not None:
+            self._talk_began.set()
+            self._talk_began = None
 
     async def aclose(self) -> None:
         """End all of the session's processes. A cell that is running comes back as crashed."""
-        if self._turn is not None:
-            self._turn.stop("crashed", "The session was closed.")
-            self._lose(self._turn, "The session was closed.")
         self._closed = True
-        self._pipes.close()
-        if self._turn_began is not None:
-            self._turn_began.set()
-        await self._close_link()
+        if self._talk is not None:
+            self._talk.turn.stop("crashed", "The session was closed.")
+        self._wake_pumps()
+        if self._supervisor is not None:
+            await self._supervisor.aclose()

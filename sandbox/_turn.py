@@ -6,10 +6,10 @@ from typing import Any, Literal, Protocol
 import anyio
 import attrs
 
+from ._frames import Done
 from ._output import Stream
 
 Status = Literal["ok", "error", "timeout", "limit", "crashed", "cancelled"]
-State = Literal["kept", "restored", "lost"]
 
 
 @attrs.define
@@ -20,6 +20,18 @@ class Cell:
     first_line: int = 1
     context: Any = None  # Encoded. None leaves it as it was.
     seed: int = 0  # For `random`, if this is a new worker's first cell.
+
+
+@attrs.frozen
+class Setback:
+    """A session's worker died. It went back to the end of a cell (0: its start), or lost all."""
+
+    after_cell: int | None
+    lost: tuple[str, ...]
+
+    def then(self, later: "Setback") -> "Setback":
+        after_cell = None if self.after_cell is None else later.after_cell
+        return Setback(after_cell, (*self.lost, *later.lost))
 
 
 class Host(Protocol):
@@ -51,11 +63,10 @@ class Turn:
     value: Any = None
     answered: bool = False
     changed: tuple[str, ...] = ()
-    state: State = "kept"
-    lost: tuple[str, ...] = ()
+    files: dict[str, int] | None = None  # Sizes by path, as the worker claims.
+    setback: Setback | None = None
     output: dict[Stream, list[str]] = attrs.Factory(lambda: {"stdout": [], "stderr": []})
     output_bytes: int = 0
-    asked: bool = False
     scope: anyio.CancelScope | None = None
 
     def stop(self, status: Status, error: str) -> None:
@@ -64,6 +75,14 @@ class Turn:
             self.status, self.error = status, error
         if self.scope is not None:
             self.scope.cancel()
+
+    def finish(self, done: Done) -> None:
+        self.changed, self.files = tuple(done.changed), done.files
+        if self.status is None:
+            self.status, self.error = done.status, done.error
+            self.value, self.answered = done.value, done.answered
+        elif done.error is not None:
+            self.error = f"{self.error}\n{done.error}"
 
     def spend_output(self, size: int) -> bool:
         """Count output against its limit, and stop the cell if that is passed."""

@@ -130,3 +130,30 @@ def json_lines(text):
         raise AssertionError(f"{constant} is not JSON")
 
     return [json.loads(line, parse_constant=refuse) for line in text.splitlines()]
+
+
+def descendants(pid):
+    return [
+        found
+        for listing in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in map(int, _read(listing).split())
+        for found in (child, *descendants(child))
+    ]
+
+
+def _read(path):
+    try:
+        return path.read_text()
+    except OSError:  # It has just ended.
+        return ""
+
+
+def is_running(pid):
+    return _read(Path(f"/proc/{pid}/stat")).rpartition(") ")[2][:1] not in ("", "Z")
+
+
+async def eventually(condition, within_s=10):
+    """For what happens in other processes, where there is no event to wait for."""
+    with anyio.fail_after(within_s):
+        while not condition():
+            await anyio.sleep(0.005)

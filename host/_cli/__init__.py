@@ -25,6 +25,24 @@ _common = _together(
     click.option("--config", type=_PATH, help="Use this in place of the workspace's cellbus.toml."),
     click.option("--json", "as_json", is_flag=True, help="Print JSON Lines."),
 )
+_python = click.option(
+    "--python", metavar="PATH", help="Run cells with this Python or environment."
+)
+_sandbox = _together(
+    _python,
+    click.option(
+        "--allow-read", "read", multiple=True, metavar="PATH", help="Let cells read this."
+    ),
+    click.option(
+        "--allow-write", "write", multiple=True, metavar="PATH", help="Let cells write this."
+    ),
+    click.option("--allow-net", "net", is_flag=True, help="Let cells use the network."),
+    click.option(
+        "--allow-env", "env", multiple=True, metavar="NAME", help="Give cells this variable."
+    ),
+    click.option("--unconfined", is_flag=True, help="Give cells all of your own access."),
+    click.option("--keep-files", metavar="DIR", help="Copy the files that cells write to here."),
+)
 _running = _together(
     click.option(
         "--plugin",
@@ -42,6 +60,7 @@ _running = _together(
     ),
     click.option("--context", type=_PATH, metavar="FILE", help="Text for cells, as `context`."),
     click.option("--quiet", "-q", is_flag=True, help="Print output and the result, but no calls."),
+    _sandbox,
     _common,
 )
 
@@ -96,3 +115,13 @@ def show(**flags: Any) -> None:
     from .history import show_run
 
     show_run(**flags)
+
+
+@main.command()
+@_python
+@_common
+def doctor(**flags: Any) -> None:
+    """Try each protection on this machine, and report which hold."""
+    from .doctor import examine
+
+    examine(**flags)

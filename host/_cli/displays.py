@@ -4,10 +4,19 @@ import sys
 from typing import Any, TextIO
 
 from cellbus.bus import CallFinished, CallStarted, Envelope, Event, EventsMissed, dumps, encode
-from cellbus.plugins.contracts import CellFailed, CellPrinted, Emitted
+from cellbus.plugins.contracts import (
+    CellFailed,
+    CellPrinted,
+    CellWroteFiles,
+    Emitted,
+    SessionLost,
+    SessionRestored,
+)
 
 from . import text
 from .tree import Node, gist
+
+_MAX_FILES_SHOWN = 10
 
 
 def event_line(
@@ -70,6 +79,12 @@ class PlainDisplay:
                     self._print(event.stream, text.harmless(event.text))
                 case Emitted():
                     self._note(text.line(f"emit {event.name} {text.value(event.data)}"))
+                case SessionRestored() | SessionLost():
+                    self._note(text.line(f"session {event.session}: {' '.join(event.lost)}", 600))
+                case CellWroteFiles():
+                    for file in event.files[:_MAX_FILES_SHOWN]:
+                        place = file.kept_at or f"{file.path} (to keep it, pass --keep-files DIR)"
+                        self._note(text.line(f"wrote {place}"))
                 case EventsMissed():
                     self._note(f"({event.count} events were not shown)")
         self._flush()

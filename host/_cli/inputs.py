@@ -17,6 +17,8 @@ from cellbus.kernel import Plugin, PluginError, describe
 from .._config import Config, ConfigError, load_config
 from . import text
 
+_CELL_FLAGS = ("python", "read", "write", "net", "env", "unconfined", "keep_files")
+
 
 class BadInput(click.ClickException):
     exit_code = 2
@@ -34,7 +36,9 @@ def one_line_errors() -> Iterator[None]:
 
 
 def configure(config: Path | None, **overrides: Any) -> Config:
-    settings, notices = load_config(config, overrides)
+    given = {name: overrides.pop(name, None) for name in _CELL_FLAGS}
+    cells = {name: value for name, value in given.items() if value}
+    settings, notices = load_config(config, overrides | {"cells": cells})
     for notice in notices:
         click.echo(text.line(notice, 2000), err=True)
     return settings

@@ -1,16 +1,32 @@
-"""Cells: real CPython in worker processes, which can always be stopped."""
+"""Cells: real CPython in confined worker processes, which can always be stopped."""
 
 import time
+import urllib.parse
 from collections.abc import AsyncIterator
 from typing import Any
 
+import anyio
+
 from cellbus.bus import encode
 from cellbus.kernel import CallFailed, Context, Plugin
-from cellbus.plugins.contracts import CellFailed, CellResult, RunCell
+from cellbus.plugins.contracts import (
+    CellFailed,
+    CellFile,
+    CellResult,
+    CellWroteFiles,
+    CloseSession,
+    ListSessions,
+    ReadCellFile,
+    RunCell,
+    SessionInfo,
+    SessionLost,
+    SessionRestored,
+)
 from cellbus.sandbox import Cell, SandboxError, open_pool
 
+from . import _scratch
 from ._bridge import Bridge
-from ._sessions import Sessions
+from ._sessions import Seat, Sessions
 from ._settings import CellSettings
 
 __all__ = ["cells"]
@@ -21,30 +37,24 @@ def cells(**settings: Any) -> Plugin:
     plugin = Plugin("cells", settings=CellSettings)
     plugin.lifespan(_lifespan)
     plugin.handle(RunCell, effect="read", replay="rerun")(run_cell)
+    plugin.handle(CloseSession, effect="read", replay="rerun")(close_session)
+    plugin.handle(ListSessions, effect="read")(list_sessions)
+    plugin.handle(ReadCellFile, effect="read")(read_cell_file)
     return plugin.configure(**settings)
 
 
 async def _lifespan(ctx: Context) -> AsyncIterator[Sessions]:
-    async with open_pool(ctx.settings) as pool:
-        yield Sessions(pool)
+    hidden = [] if ctx.journal is None else [ctx.journal]
+    async with open_pool(ctx.settings, hidden) as pool, anyio.create_task_group() as tasks:
+        sessions = Sessions(pool, ctx.settings)
+        tasks.start_soon(sessions.expire)
+        yield sessions
+        tasks.cancel_scope.cancel()
 
 
 async def run_cell(request: RunCell, ctx: Context) -> CellResult:
-    result = await _run(request, ctx)
-    if result.status != "ok":
-        ctx.set_partial(result)
-        error = result.error or result.status
-        await ctx.publish(CellFailed(session=request.session, status=result.status, error=error))
-    return result
-
-
-async def _run(request: RunCell, ctx: Context) -> CellResult:
     settings: CellSettings = ctx.settings
-    limit = settings.max_script_bytes
-    if len(request.code) > limit or len(request.code.encode(errors="replace")) > limit:
-        return CellResult(status="limit", error=f"The code is over max_script_bytes ({limit}).")
-    if any(above.kind == "cell" and above.name == request.session for above in ctx.ancestry):
-        raise CallFailed(f"The session {request.session!r} is waiting for this call. Use another.")
+    _check_not_inside(request.session, ctx)
     cell = Cell(
         request.code,
         request.limit_s or settings.limit_s,
@@ -53,20 +63,32 @@ async def _run(request: RunCell, ctx: Context) -> CellResult:
         context=encode(request.context),
         seed=int(ctx.call_id, 16),
     )
-    bridge, began = Bridge(ctx, request.session, cell), time.monotonic()
+    own = ctx.state.of(ctx)
+    seat = own.seats.get(request.session) or own.seats.setdefault(request.session, Seat())
+    bridge, began = Bridge(ctx, request.session, cell, own), time.monotonic()
+    limit = settings.max_script_bytes
     try:
-        await ctx.state.run(ctx, request.session, bridge.turn)
+        if len(request.code) > limit or len(request.code.encode(errors="replace")) > limit:
+            bridge.turn.stop("limit", f"The code is over max_script_bytes ({limit}).")
+        else:
+            await ctx.state.run(seat, bridge.turn)
     except SandboxError as error:
         raise CallFailed(str(error)) from error
     except BaseException:
-        ctx.set_partial(_result(bridge, began))
+        with anyio.move_on_after(settings.grace_s + 1, shield=True):
+            await _conclude(bridge, seat, began, ctx)
         raise
-    return _result(bridge, began)
+    return await _conclude(bridge, seat, began, ctx)
 
 
-def _result(bridge: Bridge, began: float) -> CellResult:
-    turn = bridge.turn
-    return CellResult(
+def _check_not_inside(session: str, ctx: Context) -> None:
+    if any(above.kind == "cell" and above.name == session for above in ctx.ancestry):
+        raise CallFailed(f"The session {session!r} is waiting for this call. Use another.")
+
+
+async def _conclude(bridge: Bridge, seat: Seat, began: float, ctx: Context) -> CellResult:
+    turn, setback, name = bridge.turn, bridge.turn.setback, bridge.session
+    result = CellResult(
         status=turn.status or "cancelled",
         value=None if turn.answered else turn.value,
         stdout="".join(turn.output["stdout"]),
@@ -76,7 +98,71 @@ def _result(bridge: Bridge, began: float) -> CellResult:
         answered=turn.answered,
         calls=bridge.calls,
         variables_changed=turn.changed,
-        state=turn.state,
-        lost=turn.lost,
+        files=await _files(turn.files, seat, name, ctx) if turn.files else (),
+        number=turn.number,
+        state="kept" if setback is None else "lost" if setback.after_cell is None else "restored",
+        restored_to=None if setback is None else setback.after_cell,
+        lost=() if setback is None else setback.lost,
         elapsed_s=time.monotonic() - began,
     )
+    ctx.set_partial(result)
+    if result.files:
+        await ctx.publish(CellWroteFiles(session=name, files=result.files))
+    if result.restored_to is not None:
+        await ctx.publish(
+            SessionRestored(session=name, after_cell=result.restored_to, lost=result.lost)
+        )
+    elif result.lost:
+        await ctx.publish(SessionLost(session=name, lost=result.lost))
+    if result.status not in ("ok", "cancelled"):
+        error = result.error or result.status
+        await ctx.publish(CellFailed(session=name, status=result.status, error=error))
+    return result
+
+
+async def _files(
+    sizes: dict[str, int], seat: Seat, name: str, ctx: Context
+) -> tuple[CellFile, ...]:
+    kept: dict[str, str | None] = {}
+    scratch = None if seat.session is None else seat.session.scratch
+    if ctx.settings.keep_files is not None and scratch is not None:
+        safe_name = urllib.parse.quote(name, safe="").replace(".", "%2E")
+        folder = ctx.settings.keep_files / ctx.run_id / safe_name
+        kept = await ctx.run_in_thread(
+            lambda: {k: _scratch.keep(scratch, k, folder) for k in sizes}
+        )
+    return tuple(CellFile(path=k, size=sizes[k], kept_at=kept.get(k)) for k in sorted(sizes))
+
+
+async def read_cell_file(request: ReadCellFile, ctx: Context) -> bytes:
+    seat = ctx.state.of(ctx).seats.get(request.session)
+    if not (scratch := seat and seat.session and seat.session.scratch):
+        raise CallFailed(f"This run has no live session named {request.session!r}.")
+    limit = ctx.settings.max_value_bytes
+    try:
+        return await ctx.run_in_thread(lambda: _scratch.read(scratch, request.path, limit))
+    except OSError as error:
+        raise CallFailed(f"Can't read {request.path!r}: {error.strerror}.") from None
+
+
+async def list_sessions(request: ListSessions, ctx: Context) -> list[SessionInfo]:
+    now = anyio.current_time()
+    return [
+        SessionInfo(
+            name=name,
+            cells=seat.cells,
+            running=bool(seat.wanted_by),
+            idle_s=0 if seat.wanted_by else now - seat.idle_since,
+        )
+        for name, seat in sorted(ctx.state.of(ctx).seats.items())
+        if seat.session is not None
+    ]
+
+
+async def close_session(request: CloseSession, ctx: Context) -> bool:
+    _check_not_inside(request.session, ctx)
+    seat = ctx.state.of(ctx).seats.get(request.session)
+    if seat is None or seat.session is None:
+        return False
+    await ctx.state.close(seat, "The session was closed.")
+    return True

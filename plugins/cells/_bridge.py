@@ -13,9 +13,11 @@ from cellbus.kernel import CallError, Context, ListHandlers, ReadClock, Request,
 from cellbus.plugins.contracts import CallTool, CellCall, CellPrinted, Emitted
 from cellbus.sandbox import Cell, ProtocolError, Turn
 
+from ._sessions import RunCells
 from ._settings import CellSettings
 
 Reply = dict[str, Any]
+_EVENT_BYTES = 50  # What an emit counts for, beside its data.
 
 
 def _tool(item: dict[str, Any]) -> CallTool:
@@ -30,8 +32,8 @@ _REQUESTS: dict[str, Callable[[dict[str, Any]], Request[Any]]] = {"tool": _tool}
 class Bridge:
     """One cell's host, in the sandbox's sense."""
 
-    def __init__(self, ctx: Context, session: str, cell: Cell) -> None:
-        self._ctx, self._session = ctx, session
+    def __init__(self, ctx: Context, session: str, cell: Cell, run: RunCells) -> None:
+        self._ctx, self.session, self._run = ctx, session, run
         self._settings: CellSettings = ctx.settings
         self._calls: list[CellCall | None] = []
         self._asked = 0
@@ -48,7 +50,7 @@ class Bridge:
         return self._ctx.busy()
 
     async def print(self, stream: Literal["stdout", "stderr"], text: str) -> None:
-        await self._ctx.publish(CellPrinted(session=self._session, stream=stream, text=text))
+        await self._ctx.publish(CellPrinted(session=self.session, stream=stream, text=text))
 
     async def ask(self, op: str, data: Any) -> Reply:
         try:
@@ -76,14 +78,18 @@ class Bridge:
         self._asked += count
         if self._asked > (limit := self._settings.max_calls_per_cell):
             self.turn.stop("limit", f"The cell passed max_calls_per_cell ({limit}).")
+        elif self._run.calls + count > (limit := self._settings.max_calls_per_run):
+            self.turn.stop("limit", f"This run's cells passed max_calls_per_run ({limit}).")
+        elif self.turn.status is None:
+            self._run.calls += count
         return self.turn.status is None
 
     async def _emit(self, name: Any, data: Any) -> Reply:
         try:
-            event = Emitted(session=self._session, name=name, data=data)
+            event = Emitted(session=self.session, name=name, data=data)
         except ValidationError as error:
             return {"error": f"Wrong arguments for emit. {describe(error)}", "status": "failed"}
-        if self.turn.spend_output(len(name) + len(repr(data))):
+        if self.turn.spend_output(_EVENT_BYTES + len(name) + len(repr(data))):
             await self._ctx.publish(event)
         return {"value": None}
 

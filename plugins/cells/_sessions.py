@@ -1,42 +1,101 @@
-"""Which run has which sessions."""
+"""Which run has which sessions, and when a session has to go."""
 
 import functools
+import math
 
 import anyio
 import attrs
 
 from cellbus.bus import encode
 from cellbus.kernel import Context
-from cellbus.sandbox import Pool, Session, Turn
+from cellbus.sandbox import Pool, Session, Setback, Turn
+
+from ._settings import CellSettings
 
 
 @attrs.define(eq=False)
 class Seat:
-    """A named session, and the queue of cells for it."""
+    """A session's name in a run. It outlives the session, to tell the next cell what happened."""
 
-    session: Session
+    session: Session | None = None
     turns: anyio.Lock = attrs.Factory(lambda: anyio.Lock(fast_acquire=True))
+    wanted_by: int = 0  # Cells that are running or waiting here.
+    idle_since: float = 0
+    cells: int = 0
+    context: object = None
+    setback: Setback | None = None
+
+
+@attrs.define
+class RunCells:
+    seats: dict[str, Seat] = attrs.Factory(dict)
+    calls: int = 0
 
 
 @attrs.define
 class Sessions:
-    _pool: Pool
-    _runs: dict[str | None, dict[str, Seat]] = attrs.Factory(dict)
+    """Its owner runs `expire` in a task."""
 
-    async def run(self, ctx: Context, name: str, turn: Turn) -> None:
+    _pool: Pool
+    _settings: CellSettings
+    _runs: dict[str | None, RunCells] = attrs.Factory(dict)
+    _live: set[Seat] = attrs.Factory(set)
+
+    def of(self, ctx: Context) -> RunCells:
         if ctx.run_id not in self._runs:
-            self._runs[ctx.run_id] = {}
+            self._runs[ctx.run_id] = RunCells()
             ctx.on_run_close(functools.partial(self._close_run, ctx.run_id))
-        seats = self._runs[ctx.run_id]
-        if name not in seats:
-            seats[name] = Seat(self._pool.new_session())
-        async with seats[name].turns:
-            session = seats[name].session
-            if not session.cells and turn.cell.context is None:
-                turn.cell.context = encode(ctx.settings.context)
-            await session.run(turn)
+        return self._runs[ctx.run_id]
+
+    async def run(self, seat: Seat, turn: Turn) -> None:
+        seat.wanted_by += 1
+        try:
+            async with seat.turns:
+                if turn.cell.context is not None:
+                    seat.context = turn.cell.context
+                if (session := seat.session or await self._open(seat, turn)) is not None:
+                    await session.run(turn)
+        finally:
+            seat.wanted_by -= 1
+            seat.idle_since, seat.cells = anyio.current_time(), max(seat.cells, turn.number)
+
+    async def _open(self, seat: Seat, turn: Turn) -> Session | None:
+        limit = self._settings.max_sessions
+        while len(self._live) >= limit:
+            if not (idle := self._idle()):
+                turn.stop("limit", f"All of max_sessions ({limit}) are running a cell.")
+                return None
+            await self.close(
+                idle[0], f"The session was closed to stay within max_sessions ({limit})."
+            )
+        session = seat.session = self._pool.new_session()
+        session.cells, session.setback, seat.setback = seat.cells, seat.setback, None
+        turn.cell.context = encode(self._settings.context) if seat.context is None else seat.context
+        self._live.add(seat)
+        return session
+
+    def _idle(self) -> list[Seat]:
+        idle = (seat for seat in self._live if not seat.wanted_by)
+        return sorted(idle, key=lambda seat: seat.idle_since)
+
+    async def expire(self) -> None:
+        idle_s = self._settings.idle_s
+        while True:
+            idle = self._idle()
+            due = idle[0].idle_since + idle_s if idle else math.inf
+            if due <= anyio.current_time():
+                await self.close(idle[0], f"The session expired after idle_s ({idle_s:g}s).")
+            else:
+                await anyio.sleep(min(due - anyio.current_time(), idle_s))
+
+    async def close(self, seat: Seat, reason: str) -> None:
+        session, seat.session = seat.session, None
+        if session is not None:
+            self._live.remove(seat)
+            seat.setback = Setback(None, (f"{reason} All variables are gone.",))
+            await self._pool.close(session)
 
     async def _close_run(self, run_id: str | None) -> None:
         async with anyio.create_task_group() as closers:
-            for seat in self._runs.pop(run_id).values():
-                closers.start_soon(self._pool.close, seat.session)
+            for seat in self._runs.pop(run_id).seats.values():
+                closers.start_soon(self.close, seat, "The run was closed.")

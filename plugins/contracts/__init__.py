@@ -1,7 +1,22 @@
 """The requests and events that plugins exchange, and the `tool` decorator."""
 
 from ._approvals import Approval, Autonomy, RequestApproval
-from ._cells import CellCall, CellFailed, CellPrinted, CellResult, Emitted, RunCell
+from ._cells import (
+    CellCall,
+    CellFailed,
+    CellFile,
+    CellPrinted,
+    CellResult,
+    CellWroteFiles,
+    CloseSession,
+    Emitted,
+    ListSessions,
+    ReadCellFile,
+    RunCell,
+    SessionInfo,
+    SessionLost,
+    SessionRestored,
+)
 from ._tools import CallTool, tool
 
 __all__ = [
@@ -10,10 +25,18 @@ __all__ = [
     "CallTool",
     "CellCall",
     "CellFailed",
+    "CellFile",
     "CellPrinted",
     "CellResult",
+    "CellWroteFiles",
+    "CloseSession",
     "Emitted",
+    "ListSessions",
+    "ReadCellFile",
     "RequestApproval",
     "RunCell",
+    "SessionInfo",
+    "SessionLost",
+    "SessionRestored",
     "tool",
 ]

@@ -19,6 +19,15 @@ class CellCall(Message):
     elapsed_s: float
 
 
+class CellFile(Message):
+    """A file that a cell wrote in its scratch folder."""
+
+    path: str
+    size: int
+    kept_at: str | None = None
+    """Where it was copied to, if the plugin has `keep_files`."""
+
+
 class CellResult(Message):
     status: Literal["ok", "error", "timeout", "limit", "crashed", "cancelled"]
     """"cancelled" is found only in the `partial` of an error."""
@@ -33,8 +42,13 @@ class CellResult(Message):
     calls: tuple[CellCall, ...] = ()
     variables_changed: tuple[str, ...] = ()
     """Names that were bound, rebound or deleted, and built-in containers whose length changed."""
+    files: tuple[CellFile, ...] = ()
+    number: int = 0
+    """Its place in its session, from 1. It is 0 if the cell never started."""
     state: Literal["kept", "restored", "lost"] = "kept"
     """What became of the session's variables, during this cell or since the one before."""
+    restored_to: int | None = None
+    """The number of the cell whose end the session went back to, or 0 for its start."""
     lost: tuple[str, ...] = ()
     """Unless they were kept: why, and what is gone."""
     elapsed_s: float = 0
@@ -77,9 +91,55 @@ class CellFailed(Event):
     error: str
 
 
+class CellWroteFiles(Event):
+    """A cell left new or changed files in its scratch folder."""
+
+    session: str
+    files: tuple[CellFile, ...]
+
+
 class Emitted(Event):
     """A cell called `emit`."""
 
     session: str
     name: str
     data: dict[str, Any]
+
+
+class SessionRestored(Event):
+    """A worker died, and its session went back to the end of an earlier cell."""
+
+    session: str
+    after_cell: int
+    lost: tuple[str, ...] = ()
+
+
+class SessionLost(Event):
+    """A session's variables are gone."""
+
+    session: str
+    lost: tuple[str, ...] = ()
+
+
+class SessionInfo(Message):
+    name: str
+    cells: int
+    running: bool
+    idle_s: float
+
+
+class ListSessions(Request[tuple[SessionInfo, ...]], cost={}):
+    """Ask for this run's live sessions."""
+
+
+class CloseSession(Request[bool], cost={}):
+    """End a session, with any cell that it is running. The reply says whether it was live."""
+
+    session: str = "main"
+
+
+class ReadCellFile(Request[bytes], cost={}):
+    """Ask for a file in a live session's scratch folder."""
+
+    path: str
+    session: str = "main"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Coroutine
 from types import FrameType
 from typing import Any
 
-from . import processes
 from .channel import Channel, Interrupted
 
 
@@ -17,10 +17,10 @@ class Loop:
         import asyncio
         import selectors
 
-        before = processes.open_descriptors()
         # Unlike epoll, poll keeps no state in the system for a forked copy to share.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        self.descriptors = set(processes.open_descriptors()).difference(before)
+        wakers = (each for each in vars(self._loop).values() if isinstance(each, socket.socket))
+        self.descriptors = [each.fileno() for each in wakers]
         self._machinery = (os.path.dirname(asyncio.__file__), selectors.__file__)
 
     def run(self, coroutine: Coroutine[Any, Any, Any], channel: Channel) -> Any:

@@ -49,6 +49,10 @@ class Channel:
         fcntl.fcntl(interrupts, fcntl.F_SETOWN, self._pid)
         fcntl.fcntl(interrupts, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
+    def forget(self) -> None:
+        """Let go of descriptors that a twin has already closed."""
+        self._socket.detach()
+
     def listen(self) -> None:
         signal.signal(signal.SIGIO, self._handler)
 

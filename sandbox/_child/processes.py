@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import select
 import signal
@@ -11,14 +12,16 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 
+from .linux import SET_CHILD_SUBREAPER
+
 LINUX = sys.platform == "linux"
-_PR_SET_CHILD_SUBREAPER = 36
+PAGE_BYTES = mmap.PAGESIZE
 
 
 def adopt_orphans() -> None:
     """Become the parent of any descendant that loses its own, whatever session it is in."""
     if LINUX:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def fork(job: Callable[[], object], keep: Collection[int]) -> int:
@@ -29,9 +32,10 @@ def fork(job: Callable[[], object], keep: Collection[int]) -> int:
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for fd in open_descriptors():
+        for fd in map(int, os.listdir("/proc/self/fd" if LINUX else "/dev/fd")):
             if fd > 2 and fd not in keep:
-                os.close(fd)
+                with contextlib.suppress(OSError):  # One of them was the listing's own.
+                    os.close(fd)
         job()
         os._exit(0)
     except BaseException:
@@ -40,12 +44,38 @@ def fork(job: Callable[[], object], keep: Collection[int]) -> int:
         os._exit(1)
 
 
-def open_descriptors() -> list[int]:
-    found = []
-    for name in os.listdir("/proc/self/fd" if LINUX else "/dev/fd"):
-        with contextlib.suppress(OSError):  # One of them was the listing's own.
-            os.fstat(int(name))
-            found.append(int(name))
+def open_own_files(pid: int) -> list[int]:
+    """What a worker needs to know of itself from /proc, which it can't open once it is confined."""
+    return [os.open(f"/proc/{pid}/{name}", os.O_RDONLY) for name in ("statm", "fd")]
+
+
+def status(pid: int, file: str = "status") -> dict[str, str]:
+    with open(f"/proc/{pid}/{file}", errors="replace", newline="\n") as lines:
+        return {key: value.strip() for key, _, value in (each.partition(":") for each in lines)}
+
+
+def is_active(worker: int, twins: Collection[int]) -> bool:
+    """Whether a worker is running, or has threads or company that might be."""
+    try:
+        fields = status(worker)
+    except OSError:
+        return False
+    company = {*children(worker), *children(os.getpid())}.difference(twins, [worker])
+    return bool(company) or fields["State"][0] != "S" or fields["Threads"] != "1"
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def descendants(pid: int) -> list[int]:
+    found = children(pid)
+    for each in found:
+        found.extend(children(each))
     return found
 
 

@@ -1,68 +1,228 @@
-"""One session's parent process. It runs no cell, so it can always kill one."""
+"""One session's parent process. It runs no cell and isn't confined, so it can always kill one."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import select
 import signal
 import socket
+import time
 from typing import Any
 
-from . import processes, scratch, wire, worker
+from . import limits, line, processes, scratch, wire, worker
+from .broker import Broker
+from .confine import Confinement
+
+_BUSY_SAMPLE_S, _IDLE_SAMPLE_S = 0.025, 1.0
+_CHECKPOINT_PATIENCE_S = 2.0
 
 
 class Supervisor:
     def __init__(
-        self, link: socket.socket, host: list[int], options: dict[str, Any], folder: str
+        self, link: list[int], options: dict[str, Any], confinement: Confinement | None, folder: str
     ) -> None:
-        self._link, self._host, self._options, self._folder = link, host, options, folder
+        self._link, self._outputs = socket.socket(fileno=link[0]), link[1:]
+        self._options, self._confinement, self._folder = options, confinement, folder
         self._worker: int | None = None
+        self._line: socket.socket | None = None
+        self._broker: Broker | None = None
+        self._twin: tuple[int, socket.socket] | None = None
+        self._retired: set[int] = set()  # Older twins, on their way out.
+        self._settled = 0  # The last cell whose checkpoint has been taken or given up.
+        self._doom: tuple[int, float] | None = None  # Kill once this cell is settled, or by then.
+        self._limit: str | None = None
+        self._next_sample = self._busy_until = 0.0
 
-    def run(self) -> None:
+    def run(self, host: list[int]) -> None:
         processes.adopt_orphans()
         os.mkdir(self._folder, 0o700)
         try:
-            with contextlib.suppress(ConnectionError):
-                self._serve()
+            with contextlib.suppress(ConnectionError, EOFError):
+                self._link.sendall(wire.pack({"scratch": self._folder}))
+                self._serve(host)
         finally:
             self._kill_worker()
             processes.sweep()
             scratch.remove(self._folder)
 
-    def _serve(self) -> None:
+    def _serve(self, host: list[int]) -> None:
         waiter = processes.Waiter()
         while True:
-            ready = waiter.wait([self._link.fileno(), *self._host])
-            if any(fd in ready for fd in self._host):
+            sources = [each for each in (self._link, self._line, self._broker) if each is not None]
+            ready = waiter.wait([*host, *(each.fileno() for each in sources)], self._timeout_s())
+            if any(fd in ready for fd in host):
                 return
-            for pid, exit_code in processes.reap():
-                if pid == self._worker:
-                    self._bury(exit_code)
+            if self._broker and (events := ready.get(self._broker.fileno())):
+                if events & select.POLLIN:
+                    self._broker.answer_one()
+                else:  # No process is left under its filter.
+                    self._dismiss_broker()
+            if self._line and self._line.fileno() in ready:
+                self._listen()
             if self._link.fileno() in ready:
-                command, fds, _, _ = socket.recv_fds(self._link, 1, 4)
-                if command == wire.START:
-                    self._start(fds)
-                elif command != wire.KILL:
-                    return
-                elif self._worker is not None:
-                    self._kill_worker()
+                self._obey()
+            self._keep_watch()
+
+    def _timeout_s(self) -> float | None:
+        due = min(
+            self._next_sample if self._worker and processes.LINUX else math.inf,
+            self._doom[1] if self._doom else math.inf,
+        )
+        return None if due == math.inf else max(due - time.monotonic(), 0)
+
+    def _keep_watch(self) -> None:
+        now = time.monotonic()
+        ended = dict(processes.reap())
+        self._retired.difference_update(ended)
+        if self._worker in ended:
+            self._bury(ended[self._worker])
+        if self._doom and (self._settled >= self._doom[0] or now >= self._doom[1]):
+            self._doom = None
+            self._kill_worker()
+        if self._worker and processes.LINUX and now >= self._next_sample:
+            self._check_limits()
+            if processes.is_active(self._worker, self._twins()):
+                self._busy_until = max(self._busy_until, now + _IDLE_SAMPLE_S)
+            self._next_sample = now + (_BUSY_SAMPLE_S if now < self._busy_until else _IDLE_SAMPLE_S)
+
+    def _twins(self) -> set[int]:
+        return {*self._retired, *(self._twin or ())[:1]}
+
+    def _check_limits(self, *, slack: int = 2) -> bool:
+        """The slack is for the two processes of a checkpoint in progress."""
+        self._limit = self._limit or limits.passed(self._options, self._twins(), slack)
+        if self._limit:
+            self._kill_worker()
+        return not self._limit
+
+    def _obey(self) -> None:
+        data, fds, _, _ = socket.recv_fds(self._link, wire.COMMAND.size, 2)
+        if not data:
+            raise EOFError
+        command, cell = wire.COMMAND.unpack(data)
+        now = time.monotonic()
+        if command == wire.BUSY:
+            self._busy_until = now + 2 * wire.BUSY_S
+            self._next_sample = min(self._next_sample, now + _BUSY_SAMPLE_S)
+        elif command == wire.KILL:
+            # Until the last cell's checkpoint is settled the next has not begun, so waiting is safe.
+            self._doom = (cell, now + _CHECKPOINT_PATIENCE_S) if self._worker else None
+        else:
+            if command == wire.RESTORE:
+                self._promote(fds)
+            else:
+                self._start(fds)
+            self._next_sample = now + _BUSY_SAMPLE_S
+            for fd in fds:
+                os.close(fd)
 
     def _start(self, fds: list[int]) -> None:
-        self._worker = processes.fork(lambda: worker.main(fds, self._options, self._folder), fds)
-        for fd in fds:
-            os.close(fd)
+        self._drop_twin()
+        processes.sweep()
+        self._retired.clear()
+        self._hang_up()
+        self._dismiss_broker()
+        kind = socket.SOCK_SEQPACKET if processes.LINUX else socket.SOCK_DGRAM
+        self._line, theirs = socket.socketpair(type=kind)
+        self._line.setblocking(False)
+        given = [*fds, *self._outputs, theirs.fileno()]
+        with theirs:
+            self._worker = processes.fork(
+                lambda: worker.main(given, self._options, self._confinement, self._folder), given
+            )
 
-    def _kill_worker(self) -> None:
+    def _promote(self, fds: list[int]) -> None:
+        if self._twin is None or self._twin[0] not in processes.children(os.getpid()):
+            self._report(None)
+            return
+        (self._worker, wake), self._twin = self._twin, None
+        with wake, contextlib.suppress(OSError):
+            own = processes.open_own_files(self._worker)
+            try:
+                socket.send_fds(wake, [b"w"], [*fds, *own])
+            finally:
+                for fd in own:
+                    os.close(fd)
+
+    def _listen(self) -> bool:
+        """Take one packet from the worker, who may be lying. Return whether there was one."""
+        if self._line is None:
+            return False
+        try:
+            kind, cell, pid, fd = line.receive(self._line)
+        except OSError:
+            return False
+        if kind == line.TWIN:
+            self._settled = cell
+            self._drop_twin()
+            with contextlib.suppress(OSError):
+                if fd is not None:
+                    self._twin, fd = (pid, socket.socket(fileno=fd)), None
+                    self._twin[1].setblocking(False)
+        elif kind == line.LISTENER and fd is not None and self._confinement and not self._broker:
+            writable = [self._folder, *self._confinement.writable]
+            self._broker, fd = Broker(self._confinement.linux, fd, writable), None
+        elif kind == line.CENSUS:
+            if self._check_limits(slack=0):
+                with contextlib.suppress(OSError):
+                    self._line.send(b"y")
+        elif kind == line.OUT_OF_MEMORY:
+            self._limit = "max_memory_bytes"
+            self._kill_worker()
+        else:
+            self._hang_up()
+        if fd is not None:
+            os.close(fd)
+        return True
+
+    def _dismiss_broker(self) -> None:
+        if self._broker is not None:
+            os.close(self._broker.fileno())
+            self._broker = None
+
+    def _hang_up(self) -> None:
+        if self._line is not None:
+            self._line.close()
+            self._line = None
+
+    def _drop_twin(self) -> None:
+        """Closing its socket ends a twin. Its id came from the worker, so it is never signalled."""
+        if self._twin is not None:
+            if len(self._retired) < 8:  # A cell gains little by passing its processes off as twins.
+                self._retired.add(self._twin[0])
+            self._twin[1].close()
+        self._twin = None
+
+    def _kill_group(self) -> None:
         if self._worker is not None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._worker, signal.SIGKILL)
+
+    def _kill_worker(self) -> None:
+        self._kill_group()
+        if self._worker is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._worker, signal.SIGKILL)
 
     def _bury(self, exit_code: int) -> None:
-        """Kill all that the worker left, and only then tell the host that it is gone."""
-        if not processes.LINUX:  # Elsewhere its process group is all that can be found.
-            self._kill_worker()
-        self._worker = None
-        processes.sweep()
-        self._link.sendall(wire.pack({"exit_code": exit_code}))
+        """Kill all that the worker left but its twin, and only then tell the host."""
+        self._kill_group()
+        self._worker = self._doom = None
+        self._hear_out()
+        processes.sweep(spare=(self._twin or ())[:1])
+        self._hear_out()  # If a newer twin was announced meanwhile, it has been killed.
+        self._retired.clear()
+        self._report(exit_code)
+
+    def _hear_out(self) -> None:
+        for _ in range(100):
+            if not self._listen():
+                return
+
+    def _report(self, exit_code: int | None) -> None:
+        has_twin = self._twin is not None and self._twin[0] in processes.children(os.getpid())
+        report = {"exit_code": exit_code, "limit": self._limit, "twin": has_twin}
+        self._limit, self._settled = None, 0
+        self._link.sendall(wire.pack(report))

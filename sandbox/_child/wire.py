@@ -6,12 +6,17 @@ import json
 import os
 import select
 import socket
+import struct
 import time
 from typing import Any
 
-# The host's one-byte commands to a supervisor. End of file closes the session.
-START = b"s"  # With the worker's ends of: frames, interrupts, stdout, stderr.
-KILL = b"k"
+# The host's commands to a supervisor: a letter and a cell's number. End of file closes the session.
+COMMAND = struct.Struct("=cI")
+START = b"s"  # A new worker. With its ends of the sockets for frames and for interrupts.
+RESTORE = b"r"  # The same, for the twin.
+KILL = b"k"  # The number is that of the last cell that promised a checkpoint.
+BUSY = b"b"  # Cells are running, so sample the limits often. Sent at most once in BUSY_S.
+BUSY_S = 0.5
 
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _parse = json.JSONDecoder().raw_decode

@@ -7,70 +7,115 @@ import inspect
 import io
 import os
 import random
+import socket
 import sys
+import tempfile
 import types
 from typing import Any
 
+from . import denials, limits, line, processes
 from .awaiting import Loop
 from .channel import Channel
+from .checkpoint import Awakening, Checkpoints
+from .confine import Confinement
 from .names import Answered, Names
 from .source import Sources, printable
 from .values import Encoder, TooLarge, decode
+from .written import Written
 
 _SCALARS = (int, float, bool, str, bytes)
 _CONTAINERS = (list, dict, set, bytearray, tuple)
 
 
-def main(fds: list[int], options: dict[str, Any], folder: str) -> None:
+def main(
+    fds: list[int], options: dict[str, Any], confinement: Confinement | None, folder: str
+) -> None:
+    frames, interrupts, stdout, stderr, line_fd = fds
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    for fd in (frames, interrupts, line_fd):
+        os.set_inheritable(fd, False)
+    to_supervisor = socket.socket(fileno=line_fd)
     os.setsid()
     os.chdir(folder)
     os.environ.update(HOME=folder, TMPDIR=folder)
-    sys.argv = [""]
-    worker = Worker(options)
-    worker.connect(fds)
-    worker.serve()
+    sys.argv, tempfile.tempdir = [""], None
+    limits.apply(options)
+    checkpoints = None
+    if processes.LINUX:
+        checkpoints = Checkpoints(to_supervisor, processes.open_own_files(os.getpid()), options)
+    if confinement is not None:
+        try:
+            listener = confinement.enter(folder)
+        except OSError as error:
+            print(
+                f"It can't be confined ({error}). To do without, pass --unconfined.",
+                file=sys.stderr,
+            )
+            os._exit(1)
+        line.send(to_supervisor, line.LISTENER, fd=listener)
+        os.close(listener)
+    Worker(options, folder, checkpoints).serve(Awakening([frames, interrupts], []))
 
 
 class Worker:
     channel: Channel
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
+    def __init__(
+        self, options: dict[str, Any], folder: str, checkpoints: Checkpoints | None
+    ) -> None:
+        self._options, self._checkpoints = options, checkpoints
         # Cells run as `__main__`, so that what they define can be pickled.
         self._module = types.ModuleType("__main__")
         self._boot, sys.modules["__main__"] = sys.modules["__main__"], self._module
         self._names = Names(self._ask, self._variables)
-        self._sources = Sources()
+        self._sources, self._written = Sources(), Written(folder)
         self._known: dict[str, object] = {}
         self._loop: Loop | None = None
         self._streams: dict[str, io.TextIOWrapper] = {}
+        self._last_cell = 0
 
-    def connect(self, fds: list[int]) -> None:
-        frames, interrupts, stdout, stderr = fds
-        for source, target in ((stdout, 1), (stderr, 2)):
-            os.dup2(source, target)
-            os.close(source)
-        for fd in (frames, interrupts):
-            os.set_inheritable(fd, False)
-        self.channel = Channel(frames, interrupts, self._options)
-        self.channel.send(self.channel.pack({"type": "ready"}))
-
-    def serve(self) -> None:
+    def serve(self, awakening: Awakening) -> None:
+        """Serve the host and, each time that this process turns out to be a twin, serve it anew."""
         while True:
-            self._tidy()  # Here the host is still busy with the last result, so it costs no time.
-            done = self._run(self.channel.next_cell())
-            self._flush()
-            if self.channel.is_forked():  # The cell forked, and this is its child, come to the end.
-                os._exit(int(done["status"] != "ok"))
-            try:
-                packed = self.channel.pack(done)
-            except TooLarge as error:
-                packed = self.channel.pack({**done, **_limit(str(error))})
-            self.channel.send(packed)
+            frames, interrupts = awakening.fds
+            self.channel = Channel(frames, interrupts, self._options)
+            ready = {"type": "ready", "after": self._last_cell, "lost": awakening.lost}
+            self.channel.send(self.channel.pack(ready))
+            woken = self._checkpoint() if self._last_cell else None
+            while woken is None:
+                woken = self._take_turn()
+            self.channel.forget()
+            awakening = woken
+
+    def _take_turn(self) -> Awakening | None:
+        self._tidy()  # Here the host is still busy with the last result, so it costs no time.
+        done = self._run(self.channel.next_cell())
+        self._flush()
+        if self.channel.is_forked():  # The cell forked, and this is its child, come to the end.
+            os._exit(int(done["status"] != "ok"))
+        self._last_cell = done["cell"]
+        limit, done["unsaved"] = done.pop("limit", None), "checkpoints need Linux"
+        if self._checkpoints is not None:
+            done["unsaved"] = self._checkpoints.review(self._last_cell, limit == "max_memory_bytes")
+        try:
+            packed = self.channel.pack(done)
+        except TooLarge as error:
+            packed = self.channel.pack({**done, **_limit(str(error))})
+        self.channel.send(packed)
+        return None if done["unsaved"] else self._checkpoint()
+
+    def _checkpoint(self) -> Awakening | None:
+        assert self._checkpoints is not None
+        keep = self._loop.descriptors if self._loop else ()
+        return self._checkpoints.take(self._last_cell, self.channel.descriptors, keep)
 
     def _run(self, cell: dict[str, Any]) -> dict[str, Any]:
         if "seed" in cell:
             random.seed(cell["seed"])
+            if "numpy.random" in sys.modules:  # Preloaded, so every session would draw alike.
+                sys.modules["numpy.random"].seed(cell["seed"] % (1 << 32))
         if "context" in cell:
             vars(self._module)["context"] = self._names.table["context"] = decode(cell["context"])
         channel, before = self.channel, self._known
@@ -85,12 +130,23 @@ class Worker:
         except TooLarge as error:
             outcome = _limit(str(error))
         except BaseException as error:
-            outcome = {"status": "error", "error": self._sources.explain(error)}
+            outcome = self._failure(error)
         after = self._known = self._fingerprints()
         changed = [
             printable(name) for name in {**before, **after} if before.get(name) != after.get(name)
         ]
-        return {"type": "done", "cell": cell["cell"], "changed": sorted(changed), **outcome}
+        done = {"type": "done", "cell": cell["cell"], "changed": sorted(changed), **outcome}
+        if written := self._written.since_last_asked():
+            done["files"] = written
+        return done
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        text = self._sources.explain(error)
+        if limit := denials.limit(error):
+            passed = f"The cell passed {limit} ({self._options[limit]})."
+            return {**_limit(f"{passed}\n{text}"), "limit": limit}
+        hint = denials.hint(error, self._options)
+        return {"status": "error", "error": printable(f"{text}\n{hint}") if hint else text}
 
     def _tidy(self) -> None:
         """Put back what the last cell may have overwritten."""

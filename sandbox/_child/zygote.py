@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import signal
 import socket
+import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
-from . import processes, scratch, wire
+from . import processes, scratch, semaphores, wire
+from .confine import Confinement, Unavailable
 from .supervisor import Supervisor
 
 _FAREWELL_S = 1.0
@@ -31,19 +35,42 @@ def main(control_fd: int) -> None:
     scratch.clear_abandoned(options["temp"])
     root, lock = scratch.make_root(options["temp"])
     try:
+        confinement = _prepare(options, root)
         gc.freeze()  # Collections in a worker then leave these pages shared.
         with contextlib.suppress(ConnectionError):
             control.sendall(wire.pack({}))
             os.dup2(1, 2)  # The host reads stderr only to explain a failure to start.
-            _serve(control, host, options, root, lock)
+            supervise = functools.partial(_supervise, host, options, confinement, root)
+            _serve(control, host, supervise, root, lock)
     finally:
         processes.sweep()
         scratch.remove(root)
     os._exit(0)
 
 
+def _prepare(options: dict[str, Any], root: str) -> Confinement | None:
+    home = os.environ["HOME"] = os.path.join(root, "home")  # For what preloaded modules cache.
+    os.mkdir(home)
+    try:
+        confinement = None if options["unconfined"] else Confinement(options, home)
+    except Unavailable as error:
+        sys.exit(str(error))
+    if confinement is not None:
+        semaphores.install()
+    for name in options["preload"]:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            sys.exit(f"Can't preload {name!r}: {type(error).__name__}: {error}".replace("\n", " "))
+    return confinement
+
+
 def _serve(
-    control: socket.socket, host: list[int], options: dict[str, Any], root: str, lock: int
+    control: socket.socket,
+    host: list[int],
+    supervise: Callable[[list[int]], None],
+    root: str,
+    lock: int,
 ) -> None:
     waiter = processes.Waiter()
     supervisors: set[int] = set()
@@ -56,19 +83,25 @@ def _serve(
                 scratch.remove(os.path.join(root, str(pid)))
         if not ready:
             continue
-        links = socket.recv_fds(control, 1, 1)[1] if [*ready] == [control.fileno()] else []
+        links = socket.recv_fds(control, 1, 3)[1] if [*ready] == [control.fileno()] else []
         if not links:
             break
-        job = functools.partial(_supervise, links[0], host, options, root)
+        job = functools.partial(supervise, links)
         with contextlib.suppress(OSError):  # The host sees the link close.
             supervisors.add(processes.fork(job, keep=[*links, *host, lock]))
-        os.close(links[0])
+        for fd in links:
+            os.close(fd)
     give_up = time.monotonic() + _FAREWELL_S
     while supervisors and (left_s := give_up - time.monotonic()) > 0:
         waiter.wait([], left_s)
         supervisors.difference_update(pid for pid, _ in processes.reap())
 
 
-def _supervise(link: int, host: list[int], options: dict[str, Any], root: str) -> None:
-    folder = os.path.join(root, str(os.getpid()))
-    Supervisor(socket.socket(fileno=link), host, options, folder).run()
+def _supervise(
+    host: list[int],
+    options: dict[str, Any],
+    confinement: Confinement | None,
+    root: str,
+    link: list[int],
+) -> None:
+    Supervisor(link, options, confinement, os.path.join(root, str(os.getpid()))).run(host)

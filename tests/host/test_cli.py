@@ -201,3 +201,21 @@ def test_help_imports_nothing_heavy():
     )
     assert "Usage:" in done.stdout
     assert not any(name in done.stderr for name in ("pydantic", "anyio", "rich"))
+
+
+def test_a_denial_names_the_flag_that_then_allows_it(tmp_path):
+    source = f"open('copy.txt', 'w').write(open('{tmp_path}/7.txt').read())"
+    assert f"--allow-read {tmp_path}/7.txt" in script(source).stderr
+    assert "wrote " in script(source, "--allow-read", "7.txt", "--keep-files", "kept").stdout
+    assert [each.read_text() for each in Path("kept").glob("*/main/copy.txt")] == ["7"]
+    assert script(source, "--unconfined").returncode == 0
+    assert_one_line(script(source, "--allow-read", "nope"), "nope does not exist")
+    Path("cellbus.toml").write_text("[cells]\nunconfined = true")
+    assert script(source).returncode == 1
+
+
+def test_doctor_finds_that_every_protection_holds():
+    done = command("doctor", "--json")
+    findings = json_lines(done.stdout)
+    assert [each for each in findings if not each["holds"]] == []
+    assert (done.returncode, len(findings)) == (0, 16)

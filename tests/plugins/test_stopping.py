@@ -88,7 +88,7 @@ async def test_stopping_a_cell_cancels_the_call_that_it_waits_for(run, waiting):
 
 @pytest.mark.parametrize("stuck", [SWALLOW, IN_C])
 async def test_a_cell_that_will_not_stop_is_killed_with_its_children(stuck):
-    async with cell_run(grace_s=0.1) as run:
+    async with cell_run(grace_s=0.1, checkpoint=False) as run:
         await cell(run, "import itertools, os, subprocess, time")
         pids = await value(run, "[os.getpid(), subprocess.Popen(['sleep', '60']).pid]")
         result = await stopped(run, stuck)

@@ -1,0 +1,84 @@
+"""What a confined worker may reach, and putting that into force."""
+
+from __future__ import annotations
+
+import os
+import site
+import struct
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from . import landlock, processes, seccomp
+from .broker import is_within
+from .linux import SET_NO_NEW_PRIVS, Linux
+
+# Parts of a prefix, not the whole: /usr/src and the folder of a virtual environment hold projects.
+_OF_A_PREFIX = "bin sbin lib lib64 libexec include fonts pyvenv.cfg share/zoneinfo etc/fonts"
+_SYSTEM = """/usr/share /usr/local/share /var/cache/fontconfig /dev/zero /dev/random /dev/urandom
+    /etc/ld.so.cache /etc/passwd /etc/group /etc/nsswitch.conf /etc/mime.types /etc/localtime
+    /etc/timezone /etc/os-release /etc/matplotlibrc /etc/ssl/openssl.cnf /etc/ssl/certs /etc/pki/tls/certs
+    /etc/pki/ca-trust /proc/cpuinfo /proc/meminfo /sys/devices/system/cpu"""
+_FOR_THE_NETWORK = (
+    "/etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols"
+)
+_CAPABILITIES_V3 = 0x20080522
+
+
+class Unavailable(Exception):
+    pass
+
+
+class Confinement:
+    """Worked out once, in the zygote, and entered by each worker."""
+
+    def __init__(self, options: dict[str, Any], home: str) -> None:
+        self.linux = Linux()
+        self._abi = min(landlock.abi(self.linux), options["max_abi"]) if processes.LINUX else 0
+        if not self._abi or sys.maxsize < 1 << 32:
+            raise Unavailable(
+                "This system can't confine cells: that needs Linux 5.13 or later with Landlock "
+                "enabled, on x86-64 or arm64. To run them with all of your own access, pass "
+                "--unconfined, or cells(unconfined=True)."
+            )
+        self.writable, self._hidden = options["write"], options["hidden"]
+        for folder in self.writable:
+            if any(is_within(hidden, [folder]) for hidden in self._hidden):
+                raise Unavailable(
+                    f"Cells can't be allowed to write {folder}, which holds the journal. "
+                    "Allow less, or put the journal elsewhere with --journal."
+                )
+        readable = [*_installation(), *_SYSTEM.split(), home, *options["read"]]
+        readable += _FOR_THE_NETWORK.split() if options["net"] else []
+        found = {os.path.realpath(path) for path in readable if os.path.exists(path)}
+        self._readable = sorted(found)
+        self._filter = seccomp.build(self.linux, self._abi, options["net"])
+
+    def enter(self, scratch: str) -> int:
+        """Confine this process, which must have one thread. Return its seccomp listener."""
+        rules = [rule for path in self._readable for rule in self._around_hidden(path)]
+        rules += [(path, landlock.WRITE) for path in (scratch, os.devnull, *self.writable)]
+        self.linux.call("prctl", SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        landlock.restrict(self.linux, self._abi, rules)
+        self.linux.call("capset", struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24))
+        return seccomp.install(self.linux, self._filter)
+
+    def _around_hidden(self, path: str) -> Iterator[tuple[str, int]]:
+        """Landlock only allows, so a file is hidden by allowing each of its siblings."""
+        if any(path == hidden or path.startswith(hidden + "-") for hidden in self._hidden):
+            return  # The journal, or one of SQLite's files beside it.
+        if not any(hidden.startswith(path.rstrip("/") + "/") for hidden in self._hidden):
+            yield path, landlock.READ
+            return
+        yield path, landlock.READ_DIR
+        for entry in list(os.scandir(path)):
+            if not entry.is_symlink():
+                yield from self._around_hidden(entry.path)
+
+
+def _installation() -> Iterator[str]:
+    prefixes = {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix, sys.base_exec_prefix}
+    for prefix in prefixes:
+        yield from (os.path.join(prefix, part) for part in _OF_A_PREFIX.split())
+    yield from (sys.executable, os.path.dirname(os.__file__), *site.getsitepackages())
+    yield from (path for path in sys.path if os.path.basename(path).endswith("-packages"))

@@ -1,0 +1,59 @@
+"""Limits on a session's resources: what the system enforces, and what the supervisor samples."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+from collections.abc import Collection
+from typing import Any
+
+from . import processes
+
+
+def apply(options: dict[str, Any]) -> None:
+    """Set this process's hard limits, which it can't raise again."""
+    wanted = {
+        resource.RLIMIT_NOFILE: options["max_open_files"],
+        resource.RLIMIT_FSIZE: options["max_file_bytes"],
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, limit in wanted.items():
+        ceiling = resource.getrlimit(kind)[1]
+        limit = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
+        resource.setrlimit(kind, (limit, limit))
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("500")  # If the machine runs out of memory, workers go before the host.
+
+
+def passed(options: dict[str, Any], twins: Collection[int], slack: int) -> str | None:
+    """Name the limit that this supervisor's descendants have passed, if any.
+
+    These two are sampled because no resource limit will do. RLIMIT_NPROC counts all of a user's
+    processes and ignores root's. RLIMIT_AS counts what libraries reserve and never use.
+    Neither the worker nor its twins count as processes, and a twin's memory is extra.
+    """
+    everyone = processes.descendants(os.getpid())
+    if len(set(everyone).difference(twins)) - 1 > options["max_processes"] + slack:
+        return "max_processes"
+    limit = options["max_memory_bytes"]
+    sizes = {pid: _bytes(pid, "status", ("RssAnon", "RssShmem")) or 0 for pid in everyone}
+    if max(sizes.values(), default=0) > limit:
+        return "max_memory_bytes"
+    if len(sizes.keys() - twins) > 1 and sum(sizes.values()) > limit:
+        # Forked processes share pages, so count each once. That is too slow to do every time.
+        shares = (_bytes(pid, "smaps_rollup", ("Pss_Anon", "Pss_Shmem")) for pid in sizes)
+        counted = (size if share is None else share for size, share in zip(sizes.values(), shares))
+        if sum(counted) > limit + max(sizes.get(twin, 0) for twin in (0, *twins)):
+            return "max_memory_bytes"
+    return None
+
+
+def _bytes(pid: int, file: str, keys: tuple[str, ...]) -> int | None:
+    try:
+        fields = processes.status(pid, file)
+        return sum(int(fields[key].split()[0]) for key in keys) * 1024
+    except PermissionError:
+        return None
+    except (OSError, KeyError):  # It has ended.
+        return 0

@@ -1,0 +1,93 @@
+"""The seccomp filter: the ways out that Landlock doesn't close."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import struct
+
+from . import landlock
+from .linux import AUDIT_ARCH, LAST_KNOWN, Linux
+
+_LOAD, _AND, _IF_EQUAL, _IF_ABOVE, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x06
+_KILL, _ERRNO, _NOTIFY, _ALLOW = 0x80000000, 0x00050000, 0x7FC00000, 0x7FFF0000
+_FORBID = _ERRNO | errno.EPERM
+_ABSENT = _ERRNO | errno.ENOSYS  # The C library then falls back to a call that can be checked.
+
+_NEW_NAMESPACES = 0x7E020000
+_F_SETOWN, _F_SETOWN_EX = 8, 15
+# Typing into a terminal, choosing who gets a socket's signals, and a file's flags and attributes.
+_IOCTLS = (0x5412, 0x8901, 0x8902, 0x40086602, 0x40046602, 0x401C5820, 0x40087602, 0x40806685)
+
+_OTHER_PROCESSES = """ptrace process_vm_readv process_vm_writev process_madvise process_mrelease kcmp
+    pidfd_getfd get_robust_list migrate_pages move_pages ioprio_set perf_event_open"""
+_SHARED_WITH_THE_USER = """add_key request_key keyctl shmget shmat shmctl semget semop semtimedop
+    semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink syslog inotify_add_watch fanotify_init"""
+_AROUND_THE_FILTER = """io_uring_setup io_uring_enter io_uring_register bpf userfaultfd unshare setns
+    name_to_handle_at open_by_handle_at"""
+_OWNERS_AND_OLD_TIMES = "chown fchown lchown fchownat utime utimes futimesat"
+_ATTRIBUTES = """setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr
+    removexattrat"""
+_ON_ITSELF = "prlimit64 sched_setaffinity sched_setscheduler sched_setparam sched_setattr"
+BROKERED = ("chmod", "fchmod", "fchmodat", "utimensat")
+SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+
+Program = list[tuple[int, int, int, int]]  # Opcode, jump if true, jump if false, operand.
+
+
+def _answer(action: int) -> Program:
+    return [(_RETURN, 0, 0, action)]
+
+
+def _when(argument: int, cases: dict[int, Program], mask: int = 0xFFFFFFFF) -> Program:
+    """Take the case for an argument's low 32 bits, or go on if there is none."""
+    program = [(_LOAD, 0, 0, 16 + 8 * argument), (_AND, 0, 0, mask)]
+    for value, then in cases.items():
+        program += [(_IF_EQUAL, 0, len(then), value), *then]
+    return program
+
+
+def _rules(abi: int, net: bool) -> dict[str, Program]:
+    allow, forbid, notify = _answer(_ALLOW), _answer(_FORBID), _answer(_NOTIFY)
+    forbidden = (_OTHER_PROCESSES, _SHARED_WITH_THE_USER, _AROUND_THE_FILTER, _OWNERS_AND_OLD_TIMES)
+    rules = dict.fromkeys(" ".join(forbidden).split(), forbid)
+    rules.update(dict.fromkeys(_ATTRIBUTES.split(), _answer(_ERRNO | errno.EOPNOTSUPP)))
+    rules.update(dict.fromkeys(("clone3", "fchmodat2"), _answer(_ABSENT)))
+    rules.update(dict.fromkeys(_ON_ITSELF.split(), _when(0, {0: allow}) + forbid))
+    rules.update(dict.fromkeys(BROKERED, notify))
+    rules["setpriority"] = _when(0, {os.PRIO_PROCESS: _when(1, {0: allow}) + forbid}) + forbid
+    rules["clone"] = _when(0, {0: allow}, _NEW_NAMESPACES) + forbid
+    rules["ioctl"] = _when(1, dict.fromkeys(_IOCTLS, forbid)) + allow
+    # Unix sockets stay closed even with a network, for they lead to the user's other programs.
+    # So do datagram pairs, which can send to any address.
+    inet = {2: allow, 10: allow} if net else {}
+    rules["socket"] = _when(0, inet) + _answer(_ERRNO | errno.EACCES)
+    rules["socketpair"] = _when(0, {1: _when(1, {1: allow, 5: allow}, 0xF) + forbid}) + forbid
+    if abi < landlock.SCOPE_ABI:
+        rules.update(dict.fromkeys(SIGNALS, notify))
+        rules["pidfd_send_signal"] = _answer(_ABSENT)
+        rules["fcntl"] = _when(1, {_F_SETOWN: notify, _F_SETOWN_EX: forbid}) + allow
+    if abi < landlock.TRUNCATE_ABI:  # Then only opening a file for writing may empty it.
+        unwritten = {os.O_TRUNC | os.O_RDONLY: forbid, os.O_TRUNC | 3: forbid}
+        rules["open"] = _when(1, unwritten, os.O_TRUNC | 3) + allow
+        rules["openat"] = _when(2, unwritten, os.O_TRUNC | 3) + allow
+        rules["truncate"], rules["openat2"] = forbid, _answer(_ABSENT)
+    return rules
+
+
+def build(linux: Linux, abi: int, net: bool) -> bytes:
+    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH[linux.machine]), *_answer(_KILL)]
+    program += [(_LOAD, 0, 0, 0), (_IF_ABOVE, 0, 1, LAST_KNOWN), *_answer(_ABSENT)]
+    for name, rule in _rules(abi, net).items():
+        if name in linux.numbers:
+            program += [(_IF_EQUAL, 0, len(rule), linux.numbers[name]), *rule]
+    return b"".join(struct.pack("HBBI", *each) for each in program + _answer(_ALLOW))
+
+
+def install(linux: Linux, program: bytes) -> int:
+    """Filter this process and its children. Return the descriptor that brokered calls arrive on."""
+    buffer = ctypes.create_string_buffer(program, len(program))
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
+    set_filter, new_listener = 1, 8
+    return linux.call("seccomp", set_filter, new_listener, header)

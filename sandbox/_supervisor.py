@@ -1,0 +1,129 @@
+"""The host's handles on a session's supervisor, and on the worker below it."""
+
+import contextlib
+import signal
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import anyio
+
+from ._child import wire
+from ._frames import Ask, Done, Frames, Ready, validate
+from ._output import Pipes
+
+_REAP_TIMEOUT_S = 10
+
+
+class Worker:
+    def __init__(self, frames: Frames, interrupts: socket.socket) -> None:
+        self.frames, self._interrupts = frames, interrupts
+        interrupts.setblocking(False)
+        self.is_ready = False
+        self.promised = 0  # The last cell for which it said that it takes a checkpoint.
+        self.gone = anyio.Event()  # Set once it and all that it started have been reaped.
+        self.exit_code: int | None = None
+        self.limit: str | None = None  # The one that it was killed for.
+        self.left_twin = False
+
+    async def receive(self) -> Ready | Ask | Done | None:
+        frame = await self.frames.receive()
+        return None if frame is None else validate(frame)
+
+    def interrupt(self, cell: int) -> None:
+        with contextlib.suppress(OSError):
+            self._interrupts.send(cell.to_bytes(4))
+
+    @property
+    def cause_of_death(self) -> str:
+        if self.limit is not None:
+            return f"was killed for passing {self.limit}"
+        if self.exit_code is None:
+            return "lost its supervisor"
+        if self.exit_code >= 0:
+            return f"exited with status {self.exit_code}"
+        return f"was ended by signal {-self.exit_code} ({signal.strsignal(-self.exit_code)})"
+
+    def close(self) -> None:
+        self.frames.close()
+        self._interrupts.close()
+
+
+class Supervisor:
+    """Its owner runs `watch` in a task."""
+
+    def __init__(self, link: Frames, pipes: Pipes) -> None:
+        self.pipes = pipes
+        self.scratch: Path | None = None
+        self.worker: Worker | None = None
+        self.ended = anyio.Event()
+        self._link = link
+        self._busy_until = 0.0
+
+    def start_worker(self, max_frame_bytes: int, *, restore: bool) -> Worker:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as unless_sent:
+            ours, fds = [], []
+            for _ in ("frames", "interrupts"):
+                near, far = socket.socketpair()
+                ours.append(unless_sent.enter_context(near))
+                fds.append(theirs.enter_context(far).fileno())
+            command = wire.COMMAND.pack(wire.RESTORE if restore else wire.START, 0)
+            socket.send_fds(self._link.socket, [command], fds)
+            unless_sent.pop_all()
+        self.worker = Worker(Frames(ours[0], max_frame_bytes), ours[1])
+        return self.worker
+
+    def note_busy(self) -> None:
+        if (now := time.monotonic()) > self._busy_until:
+            self._busy_until = now + wire.BUSY_S
+            self._command(wire.BUSY, 0)
+
+    def order_kill(self) -> None:
+        if self.worker is not None and not self.worker.gone.is_set():
+            self._command(wire.KILL, self.worker.promised)
+
+    def _command(self, letter: bytes, cell: int) -> None:
+        with contextlib.suppress(OSError):
+            self._link.socket.send(wire.COMMAND.pack(letter, cell))
+
+    async def kill(self, worker: Worker) -> None:
+        """Return once the worker and all that it started are gone."""
+        self.order_kill()
+        with anyio.move_on_after(_REAP_TIMEOUT_S, shield=True):
+            await worker.gone.wait()
+        if not worker.gone.is_set():
+            await self.aclose()
+
+    async def watch(self, on_death: Callable[[Worker], None]) -> None:
+        try:
+            while (report := await self._link.receive()) is not None:
+                if "scratch" in report:
+                    self.scratch = Path(report["scratch"])
+                elif (worker := self.worker) is not None:
+                    worker.exit_code, worker.limit = report["exit_code"], report["limit"]
+                    worker.left_twin = report["twin"]
+                    worker.gone.set()
+                    on_death(worker)
+        finally:
+            self._link.close()
+            self.ended.set()
+            if (worker := self.worker) is not None:
+                worker.left_twin = False
+                worker.gone.set()
+                on_death(worker)
+
+    async def aclose(self) -> None:
+        """End it. It first ends everything below it, and removes the scratch folder."""
+        with contextlib.suppress(OSError):
+            self._link.socket.shutdown(socket.SHUT_WR)
+        try:
+            with anyio.move_on_after(_REAP_TIMEOUT_S, shield=True):
+                await self.ended.wait()
+        finally:
+            self._link.close()
+            self.pipes.close()
+            self.ended.set()
+            if self.worker is not None:
+                self.worker.gone.set()
+                self.worker.close()

@@ -7,7 +7,7 @@ DEV := $(VENV)/dev.stamp
 .PHONY: demo test lint bench
 
 demo: $(VENV)/cellbus.stamp
-	$(BIN)/cellbus run examples/demo.py
+	$(BIN)/cellbus run examples/demo.py $(ARGS)
 
 test: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/pytest -n 2 $(ARGS)

@@ -21,7 +21,16 @@ _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 _TAGS = frozenset({"$bytes", "$float", "$dict"})
 _ONLY_TEXT = frozenset({str})
 
-dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+# What `json.dumps` builds anew at each call, which takes longer than encoding a small message.
+_chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii,
+    None, ":", ",", False, False, False,
+)  # fmt: skip
+
+
+def dumps(data: Any) -> str:
+    """Compact, strict JSON in ASCII, for data that `encode` gave."""
+    return "".join(_chunks(data, 0))
 
 
 def encode(value: Any, *, sort: bool = False) -> Any:
@@ -32,9 +41,7 @@ def encode(value: Any, *, sort: bool = False) -> Any:
     """
     if type(value) in _AS_THEY_ARE:
         return value
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else {"$float": repr(float(value))}
-    if isinstance(value, (dict, Mapping)):
+    if isinstance(value, dict):
         if _ONLY_TEXT.issuperset(map(type, value)) and _TAGS.isdisjoint(value):
             return {
                 key: item if type(item) in _AS_THEY_ARE else encode(item, sort=sort)
@@ -42,9 +49,11 @@ def encode(value: Any, *, sort: bool = False) -> Any:
             }
         pairs = [[encode(key), encode(item, sort=sort)] for key, item in value.items()]
         return {"$dict": sorted(pairs, key=dumps) if sort else pairs}
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {"$float": repr(float(value))}
     if isinstance(value, (list, tuple)):
         return [encode(item, sort=sort) for item in value]
-    if isinstance(value, Set):
+    if isinstance(value, (set, frozenset)):
         return sorted((encode(item, sort=sort) for item in value), key=dumps)
     if isinstance(value, (bytes, bytearray)):
         return {"$bytes": base64.b64encode(value).decode()}
@@ -54,6 +63,8 @@ def encode(value: Any, *, sort: bool = False) -> Any:
 def _simplify(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return value.__pydantic_serializer__.to_python(value, by_alias=True, round_trip=True)
+    if isinstance(value, (Mapping, Set)):
+        return dict(value) if isinstance(value, Mapping) else set(value)
     if isinstance(value, enum.Enum):
         return value.value
     if dataclasses.is_dataclass(type(value)):

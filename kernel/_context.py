@@ -169,16 +169,11 @@ class Context:
             raise RuntimeError("This context belongs to no run.")
         self._run._clean_ups.append(clean_up)
 
-    @contextlib.contextmanager
-    def move_on_after(self, seconds: float) -> Iterator[anyio.CancelScope]:
+    def move_on_after(self, seconds: float) -> anyio.CancelScope:
         """Like anyio's, but it pauses as a deadline does, while the call waits for a person."""
-        call = self._current
-        with self._kernel._backend.create_cancel_scope() as scope:
-            call.start_clock(scope, seconds)
-            try:
-                yield scope
-            finally:
-                del call.clocks[scope]
+        scope = self._kernel._backend.create_cancel_scope()
+        self._current.start_clock(scope, seconds)
+        return scope
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:

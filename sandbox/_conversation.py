@@ -52,7 +52,7 @@ class Conversation:
                 self._answer_aside(helpers, first)
                 done = await self.hold(helpers)
                 helpers.cancel_scope.cancel()
-        except* ProtocolError as group:
+        except ExceptionGroup as group:
             raise group.exceptions[0] from None
         return done
 

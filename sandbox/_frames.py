@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 import anyio
@@ -9,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from ._child import values, wire
 
-_SPIN_S = 0.0002  # The longest that a worker can hold the event loop.
-_YIELD_EVERY = 16
+_SPIN_S = 0.0003  # The longest that a worker can hold the event loop.
+_YIELD_EVERY = 32
 
 
 class SandboxError(Exception):
@@ -64,9 +65,8 @@ def validate(frame: dict[str, Any]) -> Ready | Ask | Done:
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ProtocolError("a frame of an unknown type")
     try:
-        for key in ("data", "value"):
-            if key in frame:
-                frame[key] = values.decode(frame[key])
+        if (key := "data" if kind == "ask" else "value") in frame:
+            frame[key] = values.decode(frame[key])
         valid: Ready | Ask | Done = _KINDS[kind].__pydantic_validator__.validate_python(frame)
     except (ValueError, TypeError, RecursionError):
         raise ProtocolError(f"a malformed {kind!r} frame") from None
@@ -86,6 +86,7 @@ class Frames:
         self._unpacker = wire.Unpacker(max_bytes)
         self._spinner, self._reads = wire.Spinner(sock, _SPIN_S), 0
         self._outbox = bytearray()
+        self._waiters, self._closed = 0, False
         self._sending = anyio.Lock(fast_acquire=True)
 
     def post(self, frame: dict[str, Any]) -> bool:
@@ -110,8 +111,7 @@ class Frames:
     async def flush(self) -> None:
         async with self._sending:
             while self._outbox and self._send_some():
-                with contextlib.suppress(anyio.ClosedResourceError):
-                    await anyio.wait_writable(self.socket)
+                await self._wait(anyio.wait_writable)
 
     async def receive(self) -> dict[str, Any] | None:
         """Return the next frame, or None once either end has closed."""
@@ -122,23 +122,37 @@ class Frames:
                 raise ProtocolError(f"a bad frame ({str(error)[:200]})") from None
             if frame is not None:
                 return frame
-            if self.socket.fileno() < 0:
+            if self._closed:
                 return None
             try:
                 self._reads += 1
                 if not (self._reads % _YIELD_EVERY and self._spinner.is_readable_soon()):
-                    await anyio.wait_readable(self.socket.fileno())
+                    await self._wait(anyio.wait_readable)
                 data = self.socket.recv(1 << 16)
             except BlockingIOError:
                 continue
-            except (OSError, anyio.ClosedResourceError) as error:
+            except OSError as error:
                 self.refused |= isinstance(error, ConnectionResetError)
                 return None
             if not data:
                 return None
             self._unpacker.feed(data)
 
+    async def _wait(self, until_ready: Callable[[int], Awaitable[None]]) -> None:
+        self._waiters += 1
+        try:
+            await until_ready(self.socket.fileno())
+        finally:
+            self._waiters -= 1
+            if self._closed:
+                self.close()
+
     def close(self) -> None:
-        if self.socket.fileno() >= 0:
-            anyio.notify_closing(self.socket)
+        """A descriptor is never closed under a waiter. On asyncio, anyio would end that wait later,
+        by number, and so end the wait of whoever has been given that number since.
+        """
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        if not self._waiters:
             self.socket.close()

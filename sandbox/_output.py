@@ -20,6 +20,7 @@ class Pipes:
         self.write_ends: list[int] = []  # For the supervisor, which keeps them for each worker.
         self._decoders: dict[int, codecs.IncrementalDecoder] = {}
         self._poll = select.poll()
+        self._waits: dict[int, anyio.CancelScope] = {}
         try:
             for stream in ("stdout", "stderr"):
                 ours, theirs = os.pipe()
@@ -31,6 +32,16 @@ class Pipes:
         except OSError:
             self.close()
             raise
+
+    async def wait(self, fd: int) -> None:
+        """Wait until a pipe has output, or is closed. As in `Frames`, a waiter does the closing."""
+        try:
+            with anyio.CancelScope() as self._waits[fd]:
+                await anyio.wait_readable(fd)
+        finally:
+            del self._waits[fd]
+            if fd not in self.streams:
+                os.close(fd)
 
     def ready(self) -> list[int]:
         return [fd for fd, _ in self._poll.poll(0)]
@@ -57,6 +68,8 @@ class Pipes:
         self.close_write_ends()
         for fd in self.streams:
             self._poll.unregister(fd)
-            anyio.notify_closing(fd)
-            os.close(fd)
+            if fd in self._waits:
+                self._waits[fd].cancel()
+            else:
+                os.close(fd)
         self.streams = {}

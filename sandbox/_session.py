@@ -119,6 +119,9 @@ class Session:
         except ProtocolError as error:
             await self._expel(talk, supervisor, error)
         except BaseException:
+            worker.interrupt(
+                turn.number
+            )  # At once, so that the worker unwinds while the host does.
             turn.stop("cancelled", "The cell was cancelled.")
             raise
         finally:
@@ -232,16 +235,15 @@ class Session:
 
     async def _pump(self, supervisor: Supervisor, fd: int) -> None:
         """Pass output on as it comes. What comes between cells waits for the next one."""
-        with contextlib.suppress(anyio.ClosedResourceError):
-            while fd in supervisor.pipes.streams and not supervisor.ended.is_set():
-                await anyio.wait_readable(fd)
-                if self._closed or supervisor is not self._supervisor:
-                    return
-                if self._talk is not None:
-                    await self._talk.drain()
-                else:
-                    self._talk_began = self._talk_began or anyio.Event()
-                    await self._talk_began.wait()
+        while fd in supervisor.pipes.streams and not supervisor.ended.is_set():
+            await supervisor.pipes.wait(fd)
+            if self._closed or supervisor is not self._supervisor:
+                return
+            if self._talk is not None:
+                await self._talk.drain()
+            else:
+                self._talk_began = self._talk_began or anyio.Event()
+                await self._talk_began.wait()
 
     def _wake_pumps(self) -> None:
         if self._talk_began is not None:

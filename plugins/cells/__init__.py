@@ -54,7 +54,6 @@ async def _lifespan(ctx: Context) -> AsyncIterator[Sessions]:
 
 async def run_cell(request: RunCell, ctx: Context) -> CellResult:
     settings: CellSettings = ctx.settings
-    _check_not_inside(request.session, ctx)
     cell = Cell(
         request.code,
         request.limit_s or settings.limit_s,
@@ -65,6 +64,8 @@ async def run_cell(request: RunCell, ctx: Context) -> CellResult:
     )
     own = ctx.state.of(ctx)
     seat = own.seats.get(request.session) or own.seats.setdefault(request.session, Seat())
+    if seat.wanted_by:
+        _check_not_inside(request.session, ctx)
     bridge, began = Bridge(ctx, request.session, cell, own), time.monotonic()
     limit = settings.max_script_bytes
     try:
@@ -146,7 +147,7 @@ async def read_cell_file(request: ReadCellFile, ctx: Context) -> bytes:
 
 
 async def list_sessions(request: ListSessions, ctx: Context) -> list[SessionInfo]:
-    now = anyio.current_time()
+    now = time.monotonic()
     return [
         SessionInfo(
             name=name,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 
 import anyio
 import attrs
@@ -18,7 +19,7 @@ class Seat:
     """A session's name in a run. It outlives the session, to tell the next cell what happened."""
 
     session: Session | None = None
-    turns: anyio.Lock = attrs.Factory(lambda: anyio.Lock(fast_acquire=True))
+    turns: anyio.Semaphore = attrs.Factory(lambda: anyio.Semaphore(1))
     wanted_by: int = 0  # Cells that are running or waiting here.
     idle_since: float = 0
     cells: int = 0
@@ -50,14 +51,20 @@ class Sessions:
     async def run(self, seat: Seat, turn: Turn) -> None:
         seat.wanted_by += 1
         try:
-            async with seat.turns:
+            if seat.wanted_by == 1:
+                seat.turns.acquire_nowait()
+            else:
+                await seat.turns.acquire()
+            try:
                 if turn.cell.context is not None:
                     seat.context = turn.cell.context
                 if (session := seat.session or await self._open(seat, turn)) is not None:
                     await session.run(turn)
+            finally:
+                seat.turns.release()
         finally:
             seat.wanted_by -= 1
-            seat.idle_since, seat.cells = anyio.current_time(), max(seat.cells, turn.number)
+            seat.idle_since, seat.cells = time.monotonic(), max(seat.cells, turn.number)
 
     async def _open(self, seat: Seat, turn: Turn) -> Session | None:
         limit = self._settings.max_sessions
@@ -83,10 +90,10 @@ class Sessions:
         while True:
             idle = self._idle()
             due = idle[0].idle_since + idle_s if idle else math.inf
-            if due <= anyio.current_time():
+            if due <= time.monotonic():
                 await self.close(idle[0], f"The session expired after idle_s ({idle_s:g}s).")
             else:
-                await anyio.sleep(min(due - anyio.current_time(), idle_s))
+                await anyio.sleep(min(due - time.monotonic(), idle_s))
 
     async def close(self, seat: Seat, reason: str) -> None:
         session, seat.session = seat.session, None

@@ -4,6 +4,8 @@ _WIDTH = 80
 
 
 def one_line(text: str) -> str:
+    if len(text) <= _WIDTH and text.isprintable():
+        return text
     line = " ".join(text[: 2 * _WIDTH].split())
     line = line if len(line) <= _WIDTH else line[: _WIDTH - 1] + "…"
-    return line if line.isascii() else line.encode(errors="backslashreplace").decode()
+    return line.encode(errors="backslashreplace").decode()

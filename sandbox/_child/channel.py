@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import fcntl
 import os
 import signal
@@ -14,7 +15,8 @@ from typing import Any
 from . import wire
 from .values import TooLarge
 
-_SPIN_S = 0.0004
+_SIGIO = int(signal.SIGIO)
+_SPIN_S = 0.0006
 
 
 class Interrupted(KeyboardInterrupt):
@@ -54,7 +56,11 @@ class Channel:
         self._socket.detach()
 
     def listen(self) -> None:
-        signal.signal(signal.SIGIO, self._handler)
+        """Take SIGIO, or take it back from a cell."""
+        if (
+            _signal.getsignal(_SIGIO) is not self._handler
+        ):  # `signal`'s wrappers are 20 times slower.
+            signal.signal(_SIGIO, self._handler)
 
     def _on_interrupt(self, signum: int, frame: FrameType | None) -> None:
         try:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
+import importlib.machinery
 import mmap
+import sys
 from typing import Any
 
 
 def install() -> None:
-    """Keep its semaphores in anonymous shared memory, which serves processes that are forked."""
-    import multiprocessing.heap
+    """Keep its semaphores in anonymous shared memory, which serves processes that are forked.
 
+    Its modules are adjusted as they are imported, so a session that doesn't use it pays nothing.
+    """
     native: Any = importlib.import_module("_multiprocessing")
     libc = ctypes.CDLL(None)
 
@@ -26,7 +28,22 @@ def install() -> None:
             return lock
 
     native.SemLock = SemLock
-    arena: Any = multiprocessing.heap.Arena
-    arena._dir_candidates = []
-    context: Any = multiprocessing.context
-    context._default_context._default_context = multiprocessing.get_context("fork")
+    sys.meta_path.insert(0, _Adjuster())
+
+
+class _Adjuster:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in ("multiprocessing.heap", "multiprocessing.context"):
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_adjust(module: Any) -> None:
+            execute(module)
+            if name == "multiprocessing.heap":
+                module.Arena._dir_candidates = []
+            else:
+                module._default_context._default_context = module._concrete_contexts["fork"]
+
+        spec.loader.exec_module = execute_and_adjust
+        return spec

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import linecache
 import os
+import re
 import traceback
 from types import CodeType
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_ASSIGNMENT = re.compile(r"\w+ *=[^=]")
 _OURS = os.path.dirname(__file__) + os.sep
 _MAX_ERROR_CHARS = 20_000
 
@@ -27,6 +29,13 @@ class Sources:
         lines.extend(["\n"] * (first_line - 1 - len(lines)))
         lines[first_line - 1 : first_line - 1 + len(own)] = own
         linecache.cache[filename] = (len(code), None, lines, filename)
+        if first_line == 1 and len(own) == 1 and ";" not in code:
+            # One statement needs no syntax tree, which would double the time to compile it.
+            mode = "exec" if _ASSIGNMENT.match(code) else "eval"
+            try:
+                return [compile(code, filename, mode, _FLAGS, dont_inherit=True)]
+            except SyntaxError:
+                pass
         try:
             tree = _parse(code, filename)
         except SyntaxError:
@@ -44,6 +53,17 @@ class Sources:
         if not tree.body:
             return value
         return [compile(tree, filename, "exec", _FLAGS, dont_inherit=True), *value]
+
+    def where(self, error: BaseException) -> str:
+        """The cell's own lines that an interrupt hit. A full traceback would double the time to stop."""
+        return printable(
+            "\n".join(
+                f'  File "{name}", line {number}, in {frame.f_code.co_name}\n'
+                f"    {linecache.getline(name, number or 0).strip()[:200]}"
+                for frame, number in [*traceback.walk_tb(error.__traceback__)][-20:]
+                if (name := frame.f_code.co_filename) in self._lines
+            )
+        )
 
     def explain(self, error: BaseException) -> str:
         """Format a traceback that starts in the cell, and has none of our frames."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import select
 import socket
 import struct
@@ -18,12 +17,16 @@ KILL = b"k"  # The number is that of the last cell that promised a checkpoint.
 BUSY = b"b"  # Cells are running, so sample the limits often. Sent at most once in BUSY_S.
 BUSY_S = 0.5
 
-_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# What `json.dumps` builds anew at each call, which takes longer than encoding a small frame.
+_chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii,
+    None, ":", ",", False, False, True,
+)  # fmt: skip
 _parse = json.JSONDecoder().raw_decode
 
 
 def pack(frame: dict[str, Any]) -> bytes:
-    body = _dumps(frame).encode()
+    body = "".join(_chunks(frame, 0)).encode()
     return len(body).to_bytes(4, "big") + body
 
 
@@ -49,7 +52,7 @@ class Spinner:
                 self._sit_out = (1 << self._misses) - 1
                 self._misses = min(self._misses + 1, 6)
                 return False
-            os.sched_yield()
+            # Y
         self._misses = 0
         return True
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import io
+import linecache
 import os
 import random
 import socket
@@ -13,9 +13,9 @@ import tempfile
 import types
 from typing import Any
 
-from . import denials, limits, line, processes
+from . import denials, limits, line, processes, wire
 from .awaiting import Loop
-from .channel import Channel
+from .channel import Channel, Interrupted
 from .checkpoint import Awakening, Checkpoints
 from .confine import Confinement
 from .names import Answered, Names
@@ -23,6 +23,7 @@ from .source import Sources, printable
 from .values import Encoder, TooLarge, decode
 from .written import Written
 
+_COROUTINE = 0x80  # From inspect, which is slow to import.
 _SCALARS = (int, float, bool, str, bytes)
 _CONTAINERS = (list, dict, set, bytearray, tuple)
 
@@ -59,6 +60,14 @@ def main(
     Worker(options, folder, checkpoints).serve(Awakening([frames, interrupts], []))
 
 
+def warm_up() -> None:
+    """Do in the zygote, once and in shared pages, the set-up that a first cell would cause."""
+    sources = Sources()
+    for code in sources.compile("x = {'a': [1.5]}\nx", "<warm-up>", 1):
+        wire.pack({"value": Encoder(100, lenient=True).encode(eval(code, {"x": 1}))})
+    del linecache.cache["<warm-up>"]
+
+
 class Worker:
     channel: Channel
 
@@ -71,6 +80,7 @@ class Worker:
         self._boot, sys.modules["__main__"] = sys.modules["__main__"], self._module
         self._names = Names(self._ask, self._variables)
         self._sources, self._written = Sources(), Written(folder)
+        self._given = {*vars(self._module), *self._names.table, "__builtins__"}
         self._known: dict[str, object] = {}
         self._loop: Loop | None = None
         self._streams: dict[str, io.TextIOWrapper] = {}
@@ -127,6 +137,8 @@ class Worker:
                 outcome = self._evaluate(cell)
             finally:
                 channel.interruptible = False
+        except Interrupted as error:
+            outcome = {"status": "error", "error": self._sources.where(error) or None}
         except TooLarge as error:
             outcome = _limit(str(error))
         except BaseException as error:
@@ -166,7 +178,7 @@ class Worker:
         value, answers = None, self._names.answers
         try:
             parts = self._sources.compile(cell["code"], cell["filename"], cell["first_line"])
-            if any(part.co_flags & inspect.CO_COROUTINE for part in parts):
+            if any(part.co_flags & _COROUTINE for part in parts):
                 self._loop = self._loop or Loop()
                 value = self._loop.run(self._evaluate_async(parts), self.channel)
             else:
@@ -186,7 +198,7 @@ class Worker:
     async def _evaluate_async(self, parts: list[types.CodeType]) -> Any:
         for part in parts:
             value = eval(part, vars(self._module))
-            if part.co_flags & inspect.CO_COROUTINE:
+            if part.co_flags & _COROUTINE:
                 value = await value
         return value
 
@@ -203,16 +215,17 @@ class Worker:
                 pass
 
     def _variables(self) -> dict[str, Any]:
-        given = self._names.table
-        return {
-            name: value
-            for name, value in vars(self._module).copy().items()
-            if name not in given and type(name) is str and name[:2] != "__"
-        }
+        variables = vars(self._module).copy()
+        return {name: variables[name] for name in self._own_names(variables)}
+
+    def _own_names(self, variables: dict[str, Any]) -> list[str]:
+        names = variables.keys() - self._given
+        return [name for name in names if type(name) is str and name[:2] != "__"]
 
     def _fingerprints(self) -> dict[str, object]:
         """Enough to tell a variable that was rebound or resized, without keeping its value alive."""
-        return {name: _fingerprint(value) for name, value in self._variables().items()}
+        variables = vars(self._module).copy()
+        return {name: _fingerprint(variables[name]) for name in self._own_names(variables)}
 
 
 def _fingerprint(value: Any) -> object:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 
 from .source import printable
 
@@ -13,10 +14,13 @@ _MAX_ENTRIES = 1000
 class Written:
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._empty_at: int | None = None
         self._known: dict[str, tuple[int, int]] = {}
 
     def since_last_asked(self) -> dict[str, int]:
         """Sizes by path. Hidden names are left out, since libraries keep their caches there."""
+        if not self._known and self._is_still_empty():
+            return {}
         found: dict[str, tuple[int, int]] = {}
         folders, seen = [self._folder], 0
         while folders and seen < _MAX_ENTRIES:
@@ -34,3 +38,15 @@ class Written:
         known, self._known = self._known, found
         start = len(self._folder) + 1
         return {printable(k[start:]): v[0] for k, v in found.items() if known.get(k) != v}
+
+    def _is_still_empty(self) -> bool:
+        try:
+            changed = os.stat(self._folder).st_ctime_ns
+            if changed != self._empty_at:
+                if os.listdir(self._folder):
+                    return False
+                # A change within the same tick of the file system's clock wouldn't show.
+                self._empty_at = changed if time.time_ns() - changed > 50_000_000 else None
+        except OSError:
+            pass
+        return True

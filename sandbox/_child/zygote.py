@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import processes, scratch, semaphores, wire
+from . import processes, scratch, semaphores, wire, worker
 from .confine import Confinement, Unavailable
 from .supervisor import Supervisor
 
@@ -36,6 +36,7 @@ def main(control_fd: int) -> None:
     root, lock = scratch.make_root(options["temp"])
     try:
         confinement = _prepare(options, root)
+        worker.warm_up()
         gc.freeze()  # Collections in a worker then leave these pages shared.
         with contextlib.suppress(ConnectionError):
             control.sendall(wire.pack({}))

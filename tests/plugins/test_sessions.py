@@ -93,3 +93,10 @@ async def test_cells_run_in_another_environment_with_its_modules_preloaded(tmp_p
         assert await value(run, code) == await value(run, code, session="other")
     with pytest.raises(PluginError, match="python: .* is not a Python"):
         cells(python=tmp_path)
+
+
+async def test_sessions_that_come_and_go_quickly_do_not_disturb_each_others_sockets():
+    async with cell_run(max_sessions=1) as run:
+        for n in range(40):
+            result = await run.call(RunCell(code=f"print({n})", session=str(n)), timeout_s=20)
+            assert result.stdout == f"{n}\n"

@@ -146,7 +146,7 @@ class Supervisor:
                 for fd in own:
                     os.close(fd)
 
-    def _listen(self) -> bool:
+    def _listen(self, in_time: bool = True) -> bool:
         """Take one packet from the worker, who may be lying. Return whether there was one."""
         if self._line is None:
             return False
@@ -154,7 +154,9 @@ class Supervisor:
             kind, cell, pid, fd = line.receive(self._line)
         except OSError:
             return False
-        if kind == line.TWIN:
+        if kind and not in_time:
+            pass
+        elif kind == line.TWIN:
             self._settled = cell
             self._drop_twin()
             with contextlib.suppress(OSError):
@@ -210,15 +212,15 @@ class Supervisor:
         """Kill all that the worker left but its twin, and only then tell the host."""
         self._kill_group()
         self._worker = self._doom = None
-        self._hear_out()
+        self._hear_out(in_time=True)
         processes.sweep(spare=(self._twin or ())[:1])
-        self._hear_out()  # If a newer twin was announced meanwhile, it has been killed.
+        self._hear_out(in_time=False)  # A newer twin that was announced meanwhile has been killed.
         self._retired.clear()
         self._report(exit_code)
 
-    def _hear_out(self) -> None:
+    def _hear_out(self, *, in_time: bool) -> None:
         for _ in range(100):
-            if not self._listen():
+            if not self._listen(in_time):
                 return
 
     def _report(self, exit_code: int | None) -> None:

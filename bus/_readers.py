@@ -86,6 +86,10 @@ class FeedReader(Reader):
             await self._fetch()
         return self._ready.popleft()
 
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._ready) or self._cursor < self._feed.seq
+
     async def batch(self) -> list[Envelope[Event]]:
         """Wait for the next envelope, and return all that are at hand; none once the run ends."""
         try:

@@ -21,6 +21,7 @@ _ENVIRONMENT = {"CELLBUS_JOURNAL": "journal", "CELLBUS_MODEL": "model"}
 # working directory, so whatever could widen permissions has to come from the user.
 _HARMLESS = {
     "cells": ("limit_s", "grace_s", "idle_s", "checkpoint", "max_"),
+    "agents": ("max_",),
     "files": ("max_", "search_limit_s"),
 }
 
@@ -36,6 +37,10 @@ class Config(Message):
     journal: Path | Literal[False] | None = None
     model: str | None = None
     autonomy: Literal["read-only", "supervised", "full"] = "supervised"
+    providers: dict[str, Any] = Field(default_factory=dict)
+    models: dict[str, Any] = Field(default_factory=dict)
+    agents: dict[str, Any] = Field(default_factory=dict)
+    plans: dict[str, Any] = Field(default_factory=dict)
     approvals: dict[str, Any] = Field(default_factory=dict)
     cells: dict[str, Any] = Field(default_factory=dict)
     files: dict[str, Any] = Field(default_factory=dict)
@@ -95,6 +100,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not TOML in UTF-8: {error}.") from None
     for key in {"workspace", "journal"}.intersection(table):
         table[key] = _beside(path, table[key])
+    if "folders" in table.get("agents", {}):
+        table["agents"]["folders"] = _beside(path, table["agents"]["folders"])
     cells = table.get("cells", {})
     for key in {"read", "write", "keep_files", "python"}.intersection(cells):
         if key != "python" or "/" in str(cells[key]):

@@ -2,18 +2,22 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import anyio.to_thread
 
 from cellbus.kernel import Kernel, Plugin, PluginError, open_kernel
+from cellbus.plugins.agents import agents
 from cellbus.plugins.approvals import approvals
 from cellbus.plugins.cells import cells
 from cellbus.plugins.files import files
+from cellbus.plugins.models import models
+from cellbus.plugins.plans import plans
 from cellbus.plugins.scripts import scripts
 
-from ._config import FILE_NAME, Config, ConfigError, Source, load_config
+from ._config import Config, ConfigError, Source, load_config
 
 
 def with_standard(config: Config, plugins: Sequence[Plugin]) -> list[Plugin]:
@@ -22,14 +26,18 @@ def with_standard(config: Config, plugins: Sequence[Plugin]) -> list[Plugin]:
     They come last, so that no one is asked to approve what a host's own guard would refuse.
     """
     try:
+        cell_settings = dict(config.cells)
+        with_cells = cell_settings.pop("enabled", True) and os.environ.get("CELLBUS_CELLS") != "0"
         standard = (
             files(**config.files | {"workspace": config.workspace}),
-            cells(**config.cells),
-            scripts(),
+            *([cells(**cell_settings), scripts()] if with_cells else []),
+            models(config.model, providers=config.providers).configure(**config.models),
+            agents(**config.agents),
+            plans(**config.plans),
             approvals(**config.approvals | {"autonomy": config.autonomy}),
         )
     except PluginError as error:
-        raise ConfigError(f"{FILE_NAME} or flags: {error}") from None
+        raise ConfigError(str(error)) from None
     taken = {getattr(plugin, "name", None) for plugin in plugins}
     return [*plugins, *(plugin for plugin in standard if plugin.name not in taken)]
 

@@ -68,6 +68,10 @@ class Call(Node):
         if not self.waiting or self.request.__traits__.asks_person:
             scope.deadline = anyio.current_time() + seconds
 
+    def time_left(self, scope: anyio.CancelScope) -> float:
+        paused = scope.deadline == math.inf
+        return max(self.clocks[scope] if paused else scope.deadline - anyio.current_time(), 0)
+
     def review_waiting(self) -> None:
         """Pause or resume this call's deadlines, and its ancestors', as the tree now stands."""
         asks_person = self.request.__traits__.asks_person

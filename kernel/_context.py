@@ -102,6 +102,30 @@ class Context:
         return tuple(reversed(above))
 
     @property
+    def remaining_s(self) -> float | None:
+        """The time until the nearest deadline of this call or an open one above it, if any."""
+        lefts, call = [], self._call
+        while isinstance(call, Call):
+            lefts += [call.time_left(scope) for scope in call.clocks if not call.finished]
+            call = call.parent  # type: ignore[assignment]
+        return min(lefts, default=None)
+
+    @property
+    def remaining_budget(self) -> dict[str, float]:
+        """For each meter, the least that any budget above this call has left."""
+        left: dict[str, float] = {}
+        for budget in self._current.budgets:
+            for meter, limit in budget.limits.items():
+                left[meter] = min(
+                    left.get(meter, limit), max(limit - budget.spent.get(meter, 0), 0)
+                )
+        return left
+
+    def time_left(self, scope: anyio.CancelScope) -> float:
+        """The seconds left on a scope that `move_on_after` gave, paused or not."""
+        return self._current.time_left(scope)
+
+    @property
     def _current(self) -> Call:
         if self._call is None:
             raise RuntimeError("Only a handler, a tool or a guard has a current call.")
@@ -162,6 +186,16 @@ class Context:
     def set_partial(self, value: object) -> None:
         """Say what was done so far. If the call ends in a `CallError`, this is its `partial`."""
         self._current.partial = value
+
+    def for_run(self, make: Callable[[], T]) -> T:
+        """This plugin's own state for this run: what `make` returned when it was first asked for."""
+        if self._run is None:
+            raise RuntimeError("This context belongs to no run.")
+        key, states = (self._plugin, make), self._run._states
+        if key not in states:
+            states[key] = make()
+        state: T = states[key]
+        return state
 
     def on_run_close(self, clean_up: Callable[[], Awaitable[object]]) -> None:
         """Have this awaited when the run closes, after its calls have ended."""

@@ -1,6 +1,5 @@
 """The two things that the kernel itself answers. They are calls, so that they are recorded."""
 
-import copy
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,7 +7,7 @@ from cellbus.bus import Message
 
 from ._plugin import Plugin
 from ._registry import Registry
-from ._request import Effect, Request
+from ._request import Effect, Request, copied
 
 
 class ReadClock(Request[datetime], kind="clock", cost={}):
@@ -16,16 +15,17 @@ class ReadClock(Request[datetime], kind="clock", cost={}):
 
 
 class HandlerInfo(Message):
+    kind: str
     target: str | None
     plugin: str
     effect: Effect
     about: dict[str, Any]
 
 
-class ListHandlers(Request[tuple[HandlerInfo, ...]], kind="catalogue", target="kind", cost={}):
-    """Ask who answers requests of one kind, such as "tool". The reply is sorted by target."""
+class ListHandlers(Request[tuple[HandlerInfo, ...]], kind="catalogue", cost={}):
+    """Ask who answers requests of one kind, such as "tool", or of any. The reply is sorted by target."""
 
-    kind: str
+    kind: str | None = None
 
 
 def core(registry: Registry) -> Plugin:
@@ -39,13 +39,14 @@ def core(registry: Registry) -> Plugin:
     async def list_handlers(request: ListHandlers) -> list[HandlerInfo]:
         found = [
             HandlerInfo(
+                kind=kind,
                 target=target,
                 plugin=route.plugin.definition.name,
                 effect=route.handler.effect,
-                about=copy.deepcopy(dict(route.handler.about)),
+                about=copied(dict(route.handler.about)),
             )
             for (request_type, target), route in registry.routes.items()
-            if request_type.__traits__.kind == request.kind
+            if (kind := request_type.__traits__.kind) and request.kind in (None, kind)
         ]
         return sorted(found, key=lambda info: info.target or "")
 

@@ -111,7 +111,11 @@ class Plugin:
                 )
                 raise PluginError(f"Plugin {self.name!r} has no setting {key!r}. {hint}")
         if model is not None:
-            current = dict(self.settings) if isinstance(self.settings, BaseModel) else {}
+            current = (
+                {k: v for k, v in self.settings if k in known}
+                if isinstance(self.settings, BaseModel)
+                else {}
+            )
             try:
                 clone.settings = model.model_validate(current | values, by_name=True)
             except ValidationError as error:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from cellbus.bus import Message
 
 Reply = TypeVar("Reply")
-R = TypeVar("R", bound="Request[Any]")
+R = TypeVar("R", bound=Message)
 Effect = Literal["read", "write", "external"]
 Replay = Literal["recorded", "rerun"]
 
@@ -92,17 +92,17 @@ def snapshot(request: R) -> R:
     clone = request.__copy__()
     for name, value in fields.items():
         if type(value) not in _IMMUTABLE:
-            clone.__dict__[name] = _copy(value)
+            clone.__dict__[name] = copied(value)
     return clone
 
 
-def _copy(value: Any) -> Any:
+def copied(value: Any) -> Any:
     # Plain data is most of what is sent, and `deepcopy` takes five times as long over it.
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in _IMMUTABLE or (kind is tuple and not value):
         return value
     if kind is dict:
-        return {k: item if type(item) in _IMMUTABLE else _copy(item) for k, item in value.items()}
+        return {k: item if type(item) in _IMMUTABLE else copied(item) for k, item in value.items()}
     if kind is list or kind is tuple:
-        return kind(map(_copy, value))
-    return copy.deepcopy(value)
+        return kind(map(copied, value))
+    return snapshot(value) if isinstance(value, Message) else copy.deepcopy(value)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 import anyio
 
@@ -31,6 +31,21 @@ class CallHandle(Generic[Reply]):
         self._call = call
         self._done = anyio.Event()
         self._error: CallError | None = None
+        self._callbacks: list[Callable[[Reply | None, CallError | None], object]] = []
+
+    def when_done(self, callback: Callable[[Reply | None, CallError | None], object]) -> None:
+        """Have this called with the reply or the error, at the moment when the call has ended."""
+        self._callbacks.append(callback)
+        if self._done.is_set():
+            self._finish()
+
+    def _finish(self) -> None:
+        self._done.set()
+        while self._callbacks:
+            try:
+                self._callbacks.pop(0)(getattr(self, "_reply", None), self._error)
+            except Exception:
+                logging.getLogger("cellbus").exception("A when_done callback failed.")
 
     def cancel(self) -> None:
         """Stop the call, if it hasn't ended. Call this on the event loop."""
@@ -56,6 +71,7 @@ class Run:
         self.tags: Mapping[str, str] = MappingProxyType(dict(started.tags))
         self._kernel = kernel
         self._door = Door(kernel, self, Feed(self.id, self.tags), Node(self.id, budgets))
+        self._states: dict[object, Any] = {}
         self._clean_ups: list[Callable[[], Awaitable[object]]] = []
         kernel._bus.post(started, self._door.feed, None, {})
 
@@ -113,7 +129,7 @@ class Run:
                 except anyio.get_cancelled_exc_class():  # asyncio's, from a cancelled future.
                     handle._error = CallCancelled("Its task was cancelled.")
                 finally:
-                    handle._done.set()
+                    handle._finish()
                 if last:
                     await self._close(status_of(handle._error))
 

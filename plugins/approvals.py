@@ -1,13 +1,12 @@
 """Autonomy: which effects go ahead, which are put to a person, and which are refused."""
 
-from collections.abc import AsyncIterator
 from typing import Any
 
 from pydantic import PositiveFloat
 
 from cellbus.bus import Message
 from cellbus.kernel import CallTimeout, Context, Denied, NoHandler, Plugin
-from cellbus.plugins.contracts import Autonomy, CallTool, RequestApproval
+from cellbus.plugins.contracts import Autonomy, CallTool, ReadAutonomy, RequestApproval
 
 __all__ = ["approvals"]
 
@@ -21,13 +20,14 @@ class ApprovalSettings(Message):
 def approvals(**settings: Any) -> Plugin:
     """Make the plugin that guards every tool that writes or has an external effect."""
     plugin = Plugin("approvals", settings=ApprovalSettings)
-    plugin.lifespan(_lifespan)
+    plugin.handle(ReadAutonomy, effect="read")(read_autonomy)
     plugin.guard(CallTool)(ask_first)
     return plugin.configure(**settings)
 
 
-async def _lifespan() -> AsyncIterator[dict[str | None, set[str]]]:
-    yield {}  # For each run, the tools that were approved for good.
+async def read_autonomy(request: ReadAutonomy, ctx: Context) -> Autonomy:
+    settings: ApprovalSettings = ctx.settings
+    return settings.autonomy
 
 
 async def ask_first(request: CallTool, ctx: Context) -> None:
@@ -36,7 +36,8 @@ async def ask_first(request: CallTool, ctx: Context) -> None:
         return
     if settings.autonomy == "read-only":
         raise Denied(f"{request.name} is not a reading tool, and --autonomy is read-only.")
-    if request.name in ctx.state.get(ctx.run_id, ()):
+    always: set[str] = ctx.for_run(set)
+    if request.name in always:
         return
     question = RequestApproval(
         name=request.name,
@@ -53,12 +54,4 @@ async def ask_first(request: CallTool, ctx: Context) -> None:
     if approval.decision == "no":
         raise Denied(f"The user refused {request.name}. {approval.reason}".strip())
     if approval.decision == "always":
-        _remember(ctx, request.name)
-
-
-def _remember(ctx: Context, name: str) -> None:
-    async def forget() -> None:
-        ctx.state.pop(ctx.run_id, None)
-
-    ctx.state.setdefault(ctx.run_id, set()).add(name)
-    ctx.on_run_close(forget)
+        always.add(request.name)

@@ -1,6 +1,8 @@
-"""Tools that read the workspace, and nothing outside it."""
+"""Tools that read and write the workspace, and nothing outside it."""
 
+import contextlib
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -43,10 +45,11 @@ class Match(TypedDict):
 
 
 def files(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
-    """Make the plugin with `read_file`, `list_dir`, `glob` and `grep`."""
+    """Make the plugin with `read_file`, `list_dir`, `glob`, `grep` and `file_write`."""
     plugin = Plugin("files", settings=FileSettings)
     for function in (read_file, list_dir, glob, grep):
         tool(plugin, effect="read")(function)
+    tool(plugin, effect="write")(file_write)
     return plugin.configure(workspace=workspace, **settings)
 
 
@@ -57,6 +60,34 @@ def read_file(path: str, ctx: Context) -> str:
         path: Relative to the workspace.
     """
     return _read(ctx.settings, path)
+
+
+def file_write(path: str, content: str, ctx: Context) -> str:
+    """Create or replace a text file, and any folders that it needs.
+
+    Args:
+        path: Relative to the workspace.
+    """
+    settings: FileSettings = ctx.settings
+    target, data = _inside(settings, path), content.encode()
+    if len(data) > settings.max_file_bytes:
+        raise LimitExceeded(f"The content is over max_file_bytes ({settings.max_file_bytes}).")
+    if ctx.journal and f"{target}-".startswith(f"{ctx.journal}-"):
+        raise Denied(f"{path!r} is the journal.")
+    if target.exists() and not target.is_file():
+        raise CallFailed(f"{path!r} is not a file.")
+    draft = target.with_name(f".cellbus-{os.urandom(6).hex()}")  # So a failure leaves the old file.
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise CallFailed(f"Can't write {path!r}: {error.strerror}.") from None
+    return f"Wrote {len(data)} bytes to {target.relative_to(settings.workspace)}."
 
 
 def list_dir(ctx: Context, path: str = ".") -> list[Entry]:

@@ -157,3 +157,8 @@ async def eventually(condition, within_s=10):
     with anyio.fail_after(within_s):
         while not condition():
             await anyio.sleep(0.005)
+
+
+def results(model):
+    """The tools' results, as a scripted model last saw them."""
+    return [message.text for message in model.requests[-1].messages if message.role == "tool"]

@@ -68,7 +68,7 @@ _running = _together(
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="cellbus")
 def main() -> None:
-    """Run Python cells that you can watch and stop, and look back at their runs.
+    """Run Python cells and agents that you can watch and stop, and look back at their runs.
 
     Exit status: 0 done, 1 the run failed, 2 bad usage or configuration, 130 cancelled.
     """
@@ -94,6 +94,32 @@ def run(**flags: Any) -> None:
     from .run import run_script
 
     run_script(**flags)
+
+
+_agent = click.option(
+    "--agent", default="orchestrator", metavar="ID", help="Who to ask. [orchestrator]"
+)
+
+
+@main.command()
+@click.argument("prompt")
+@_agent
+@_running
+def ask(**flags: Any) -> None:
+    """Give an agent one task, and wait for its answer. A PROMPT of "-" is read from stdin."""
+    from .run import ask_once
+
+    ask_once(**flags)
+
+
+@main.command()
+@_agent
+@_running
+def chat(**flags: Any) -> None:
+    """Talk with an agent. Ctrl-C stops a turn, and Ctrl-D leaves."""
+    from .chat import converse
+
+    converse(**flags)
 
 
 @main.command()

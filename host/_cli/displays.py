@@ -5,12 +5,14 @@ from typing import Any, TextIO
 
 from cellbus.bus import CallFinished, CallStarted, Envelope, Event, EventsMissed, dumps, encode
 from cellbus.plugins.contracts import (
+    AgentReply,
     CellFailed,
     CellPrinted,
     CellWroteFiles,
     Emitted,
     SessionLost,
     SessionRestored,
+    TextStreamed,
 )
 
 from . import text
@@ -28,6 +30,10 @@ def event_line(
 
 def last_line(run_id: str, status: str, result: Any, error: str | None) -> str:
     fields = {"run": run_id, "status": status, "result": encode(result)}
+    if isinstance(result, AgentReply):
+        fields |= {"result": result.text} | (
+            {"incomplete": result.blocked_by} if result.blocked_by else {}
+        )
     return dumps(fields if error is None else fields | {"error": error})
 
 
@@ -40,6 +46,9 @@ class JsonDisplay:
             line = event_line(seq, time, run_id, call_id, event.__type_name__, encode(event))
             self._out.write(line + "\n")
         self._out.flush()
+
+    def answer(self, reply: AgentReply) -> None:
+        print(dumps({"type": "answer", "data": encode(reply)}), file=self._out, flush=True)
 
     def close(self) -> None:
         pass
@@ -65,7 +74,8 @@ class PlainDisplay:
                         event.call_id, event.kind, event.name, event.summary, envelope.time, parent
                     )
                     self._open[event.call_id] = node
-                    self._started(node)
+                    if not node.is_routine:
+                        self._started(node)
                 case CellFailed() if envelope.call_id in self._open:
                     node = self._open[envelope.call_id]
                     node.status, node.error = event.status, event.error
@@ -74,8 +84,11 @@ class PlainDisplay:
                     if node.status == "running" or event.status != "ok":
                         node.status, node.error = event.status, event.error
                     node.elapsed_s = event.elapsed_s
-                    self._finished(node)
-                case CellPrinted():
+                    if not node.is_routine:
+                        self._finished(node)
+                case TextStreamed() if envelope.call_id in self._open:
+                    self._streamed(self._open[envelope.call_id], event)
+                case CellPrinted() if not self._is_an_agents(envelope.call_id):
                     self._print(event.stream, text.harmless(event.text))
                 case Emitted():
                     self._note(text.line(f"emit {event.name} {text.value(event.data)}"))
@@ -89,6 +102,13 @@ class PlainDisplay:
                     self._note(f"({event.count} events were not shown)")
         self._flush()
 
+    def _is_an_agents(self, call_id: str | None) -> bool:
+        """What an agent's cell prints is for its model. `show` has it."""
+        node = self._open.get(call_id)
+        while node is not None and node.kind != "agent":
+            node = node.parent
+        return node is not None
+
     def _started(self, node: Node) -> None:
         self._note(f"{'  ' * node.depth}start {node.title}  {text.line(node.summary)}".rstrip())
 
@@ -96,6 +116,19 @@ class PlainDisplay:
         error = f"  {text.line(gist(node.error))}" if node.error else ""
         took = text.duration(node.elapsed_s or 0)
         self._note(f"{'  ' * node.depth}{node.status} {node.title}  {took}{error}")
+
+    def _streamed(self, node: Node, event: TextStreamed) -> None:
+        """Plain lines have the answer once, at the end."""
+
+    def answer(self, reply: AgentReply) -> None:
+        self._say(reply.text)
+        if reply.status != "completed":
+            print(text.line(f"This answer is incomplete. {reply.blocked_by}"), file=sys.stderr)
+
+    def _say(self, markdown: str) -> None:
+        if markdown:
+            self._print("stdout", "\n" * self._mid_line + text.harmless(markdown) + "\n")
+            self._flush()
 
     def _print(self, stream: str, output: str) -> None:
         if stream == "stdout":
@@ -116,7 +149,9 @@ class PlainDisplay:
         pass
 
     def end(self, run_id: str, status: str, result: Any, error: str | None) -> None:
-        if result is not None:
+        if isinstance(result, AgentReply):
+            self.answer(result)
+        elif result is not None:
             print("\n" * self._mid_line + text.value(result), file=self._out)
         self._out.flush()
         if error is not None:

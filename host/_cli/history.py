@@ -12,6 +12,7 @@ import attrs
 import click
 
 from cellbus.bus import CallRecord, Records, RunRecord, decode, dumps, read_journal
+from cellbus.plugins.contracts import AgentReply
 
 from . import inputs, text
 from .displays import event_line, last_line
@@ -55,6 +56,8 @@ def show_run(run: str, expand: bool, as_json: bool, **flags: Any) -> None:
         calls = journal.calls(record.id)
         roots = [call for call in calls.values() if call.parent_id is None]
         result, error = (decode(roots[-1].reply), roots[-1].error) if roots else (None, None)
+        if result is not None and roots[-1].request_type == "ask.agent":
+            result = AgentReply(**result)
         if as_json:
             _print_events(journal, record.id)
             click.echo(
@@ -74,7 +77,7 @@ def show_run(run: str, expand: bool, as_json: bool, **flags: Any) -> None:
     else:
         sys.stdout.writelines(plain(line) + "\n" for line in lines)
     if error is not None or result is not None:
-        click.echo(text.value(error or result))
+        click.echo(text.value(error or (str(result) if isinstance(result, AgentReply) else result)))
 
 
 def _print_events(journal: Records, run_id: str) -> None:
@@ -91,6 +94,8 @@ def _tree(calls: Iterable[CallRecord]) -> list[Node]:
         if call.request_type == "run.cell" and call.status == "ok":
             node.status, node.error = call.reply["status"], call.reply["error"]
         nodes[call.call_id] = node
-        if parent is not None:
+        if tokens := call.charges.get("tokens"):
+            node.note = f"{tokens:,.0f} tokens"
+        if parent is not None and not node.is_routine:
             parent.children.append(node)
     return [node for node in nodes.values() if node.parent is None]

@@ -64,9 +64,9 @@ def read_script(path: Path, limit: int) -> str:
         raise BadInput(f"{path} is binary, or is not saved as UTF-8 text: {error}.") from None
 
 
-def read_context(path: Path, limit: int) -> str:
+def read_text(path: Path, limit: int, what: str) -> str:
     try:
-        return read_bytes(path, limit, "cells.max_value_bytes").decode("utf-8-sig")
+        return read_bytes(path, limit, what).decode("utf-8-sig")
     except UnicodeError as error:
         raise BadInput(f"{path} is not saved as UTF-8 text: {error}.") from None
 

@@ -5,10 +5,15 @@ import time
 from collections.abc import Iterable
 from typing import TextIO
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.live import Live
+from rich.segment import Segments
 from rich.text import Text
 
+from cellbus.bus import Envelope, Event
+from cellbus.plugins.contracts import TextStreamed
+
+from . import text
 from .displays import PlainDisplay
 from .tree import Line, Node, draw
 
@@ -20,6 +25,17 @@ def styled(lines: Iterable[Line]) -> Text:
     return Text("\n", no_wrap=True, overflow="ellipsis").join(rows)
 
 
+def _markdown(source: str) -> RenderableType:
+    from rich.markdown import Markdown
+
+    return Markdown(text.harmless(source), hyperlinks=False)  # A link shows where it leads.
+
+
+def _is_frame(node: Node) -> bool:
+    """The script, or the agent that the user talks to, is not drawn: its calls are."""
+    return node.parent is None and node.kind in ("script", "agent")
+
+
 class LiveDisplay(PlainDisplay):
     """A script's cell, or a run's own call, moves up among the printed lines when it ends."""
 
@@ -28,40 +44,79 @@ class LiveDisplay(PlainDisplay):
         self._console = Console(file=out, highlight=False, markup=False, emoji=False)
         self._tops: list[Node] = []
         self._open_line = Text()
+        self._speech: dict[Node, str] = {}  # What the agent that the user talks to is saying.
+        self._last_said = ""
         self._lock = threading.Lock()  # rich redraws from a thread of its own.
         self._live = Live(
             console=self._console,
             get_renderable=self._render,
             transient=True,
             refresh_per_second=12,
+            redirect_stdout=False,
+            redirect_stderr=False,
         )
 
-    def _render(self) -> Text:
+    def show(self, envelopes: list[Envelope[Event]]) -> None:
+        super().show(envelopes)
+        if self._tops:
+            self._live.start()
+
+    def _render(self) -> RenderableType:
         with self._lock:
             lines = list(draw(self._tops, time.time()))
+            speech = "".join(self._speech.values())
             if self._open_line:
                 lines.insert(0, [(self._open_line.plain[-self._console.width :], "")])
         room = max(self._console.height - 2, 3)
         if len(lines) > room:
             lines[1 : 1 + len(lines) - room + 1] = [[("…", "dim")]]
-        return styled(lines)
+        if not speech:
+            return styled(lines)
+        rendered = self._console.render_lines(_markdown(speech), pad=False, new_lines=True)
+        return Segments(segment for line in rendered[-room:] for segment in line)
 
     def _started(self, node: Node) -> None:
-        if node.kind == "script":
+        if _is_frame(node):
             return
         with self._lock:
-            top = node.parent is None or node.parent.kind == "script"
+            top = node.parent is None or _is_frame(node.parent)
+            top = top or (node.parent is not None and node.parent.elapsed_s is not None)
             (self._tops if top or node.parent is None else node.parent.children).append(node)
-        self._live.start()
 
     def _finished(self, node: Node) -> None:
         if node in self._tops:
             with self._lock:
                 self._tops.remove(node)
+                # Sub-agents that it left running in the background stay in view.
+                left = [child for child in node.children if child.elapsed_s is None]
+                node.children = [child for child in node.children if child not in left]
+                self._tops += left
+                speech = self._speech.pop(node, "")
             self._end_line()
+            if (
+                node.kind == "model"
+                and node.status == "ok"
+                and node.parent
+                and node.parent.kind == "agent"
+            ):
+                self._last_said = ""
+                self._say(speech)
+                return
             self._console.print(
                 styled(draw([node], time.time())), no_wrap=True, overflow="ellipsis"
             )
+
+    def _streamed(self, node: Node, event: TextStreamed) -> None:
+        if node in self._tops and node.parent is not None and node.parent.kind == "agent":
+            with self._lock:
+                self._speech[node] = (
+                    "" if event.replaces else self._speech.get(node, "")
+                ) + event.text
+
+    def _say(self, markdown: str) -> None:
+        if markdown.strip() and markdown != self._last_said:
+            self._console.print(_markdown(markdown))
+        self._last_said = markdown
 
     def _print(self, stream: str, output: str) -> None:
         style = "yellow" if stream == "stderr" else ""

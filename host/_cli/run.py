@@ -4,108 +4,127 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import anyio
-import anyio.to_thread
 import attrs
 
-from cellbus.bus import FeedReader, JournalError
-from cellbus.kernel import CallCancelled, CallError, CancelFlag, Plugin, Request, open_kernel
+from cellbus.bus import JournalError
+from cellbus.kernel import CallCancelled, CallError, CallFailed, Plugin, Request, Run, open_kernel
+from cellbus.plugins.contracts import AskAgent, RequestApproval
+from cellbus.plugins.models._providers import ModelSettings, resolve
 from cellbus.plugins.scripts import RunScript
 
 from .._config import Config
 from .._host import with_standard
 from . import inputs
-from .displays import JsonDisplay, PlainDisplay
+from .questions import Questions
+from .screen import Screen, choose_display
 
-Display = JsonDisplay | PlainDisplay
 _EXIT_STATUS = {"ok": 0, "failed": 1, "cancelled": 130}
+_MAX_TEXT_BYTES = 32 << 20
 
 
-def run_script(
-    file: Path,
-    limit_s: float | None,
-    context: Path | None,
-    plugins: Sequence[Path],
-    as_json: bool,
-    quiet: bool,
-    **flags: Any,
-) -> None:
-    display = _display(as_json, quiet)
+def run_script(file: Path, limit_s: float | None, **flags: Any) -> None:
+    with prepared(**flags) as job:
+        if (limits := job.settings("cells")) is None:
+            raise inputs.BadInput("Cells are turned off, by CELLBUS_CELLS=0 or cells.enabled.")
+        source = inputs.read_script(file, limits.max_script_bytes)
+        name = os.fsencode(file).decode(errors="replace")
+        job.call(RunScript(source=source, filename=name, limit_s=limit_s, context=job.context))
+
+
+def ask_once(prompt: str, agent: str, **flags: Any) -> None:
+    with prepared(**flags) as job:
+        job.check_agent(agent)
+        if prompt == "-":
+            prompt = inputs.read_text(Path("/dev/stdin"), _MAX_TEXT_BYTES, "a prompt")
+        if not prompt.strip():
+            raise inputs.BadInput("The prompt is empty.")
+        prompt = os.fsencode(prompt).decode(errors="replace")
+        job.call(AskAgent(agent=agent, prompt=prompt, context=job.context))
+
+
+@contextlib.contextmanager
+def prepared(
+    plugins: Sequence[Path], as_json: bool, quiet: bool, context: Path | None = None, **flags: Any
+) -> Iterator["Job"]:
+    screen = Screen(choose_display(as_json, quiet))
     # With --json, stdout is ours alone, whatever plugins print.
     with (
         inputs.one_line_errors(),
         contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
         config = inputs.configure(**flags)
-        everything = with_standard(config, [*map(inputs.load_plugin, plugins, range(len(plugins)))])
-        limits: Any = next(each for each in everything if each.name == "cells").settings
-        request = RunScript(
-            source=inputs.read_script(file, limits.max_script_bytes),
-            filename=os.fsencode(file).decode(errors="replace"),
-            limit_s=limit_s,
-            context=context and inputs.read_context(context, limits.max_value_bytes),
-        )
-        status = anyio.run(_Job(config, everything, display).run, request)
-    sys.exit(_EXIT_STATUS[status])
-
-
-def _display(as_json: bool, quiet: bool) -> Display:
-    if as_json:
-        return JsonDisplay(sys.stdout)
-    if quiet or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-        return PlainDisplay(sys.stdout, quiet=quiet)
-    from .live import LiveDisplay
-
-    return LiveDisplay(sys.stdout)
+        own = [inputs.load_plugin(path, number) for number, path in enumerate(plugins)]
+        has_approver = any(cls is RequestApproval for each in own for cls, _ in each._handlers)
+        if os.isatty(0) and os.isatty(2) and not (as_json or has_approver):
+            own.append(Questions(screen).plugin())
+        given = inputs.read_text(context, _MAX_TEXT_BYTES, "--context") if context else None
+        yield Job(config, with_standard(config, own), screen, given)
 
 
 @attrs.define
-class _Job:
+class Job:
     config: Config
     plugins: list[Plugin]
-    display: Display
-    stop: CancelFlag = attrs.Factory(CancelFlag)
+    screen: Screen
+    context: str | None
 
-    async def run(self, request: Request[Any]) -> str:
+    def settings(self, plugin: str) -> Any:
+        return next((each.settings for each in self.plugins if each.name == plugin), None)
+
+    def check_agent(self, name: str) -> None:
+        """Say before the run begins that there is no such agent, model or key."""
+        everyone = getattr(self.settings("agents"), "definitions", None)
+        if everyone is not None and name not in everyone:
+            raise inputs.BadInput(f"No agent named {name!r}. There are: {', '.join(everyone)}.")
+        model = (everyone and everyone[name].model) or self.config.model
+        has_own_handler = any(
+            key[1] == (model or "default") for p in self.plugins for key in p._handlers
+        )
+        if isinstance(settings := self.settings("models"), ModelSettings) and not has_own_handler:
+            try:
+                resolve(model, settings)
+            except CallFailed as error:
+                raise inputs.BadInput(str(error)) from None
+
+    def call(self, request: Request[Any]) -> None:
+        self.do(lambda run: run.call(request, cancel=self.screen.stop))
+
+    def do(self, work: Callable[[Run], Awaitable[Any]]) -> None:
+        """Do this in a run, print how that ended, and exit."""
+        sys.exit(_EXIT_STATUS[anyio.run(self._do, work)])
+
+    async def _do(self, work: Callable[[Run], Awaitable[Any]]) -> str:
         status, result, problem = "ok", None, None
         async with open_kernel(*self.plugins, journal=self.config.journal_path) as kernel:
-            with _cancelled_by_signals(self.stop):
+            with _cancelled_by_signals(self.screen):
                 async with anyio.create_task_group() as tasks:
                     try:
                         async with kernel.open_run() as run:
-                            tasks.start_soon(self._follow, run.events(after=0))
-                            result = await run.call(request, cancel=self.stop)
+                            tasks.start_soon(self.screen.follow, run.events(after=0))
+                            result = await work(run)
                     except CallCancelled:
                         status = "cancelled"
                     except (CallError, JournalError) as error:
                         status, problem = "failed", str(error)
         with contextlib.suppress(BrokenPipeError):
-            self.display.end(run.id, status, result, problem)
+            self.screen.display.end(run.id, status, result, problem)
         return status
-
-    async def _follow(self, events: FeedReader) -> None:
-        """Printing is done in a thread, so a slow terminal or pipe holds up nothing else."""
-        thread = anyio.CapacityLimiter(1)
-        try:
-            while batch := await events.batch():
-                await anyio.to_thread.run_sync(self.display.show, batch, limiter=thread)
-        except BrokenPipeError:  # As after `| head`: no one wants the rest.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            self.stop.cancel()
-        except JournalError:
-            self.stop.cancel()
-        finally:
-            self.display.close()
 
 
 @contextlib.contextmanager
-def _cancelled_by_signals(stop: CancelFlag) -> Iterator[None]:
+def _cancelled_by_signals(screen: Screen) -> Iterator[None]:
+    def cancel(number: int, frame: object) -> None:
+        if number == signal.SIGTERM:
+            screen.leave.cancel()
+        screen.stop.cancel()
+
     numbers = (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(number, lambda *_: stop.cancel()) for number in numbers]
+    before = [signal.signal(number, cancel) for number in numbers]
     try:
         yield
     finally:

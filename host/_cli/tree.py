@@ -33,6 +33,11 @@ class Node:
         return 0 if self.parent is None else self.parent.depth + 1
 
     @property
+    def is_routine(self) -> bool:
+        """Bookkeeping, which is a call only so that it is recorded."""
+        return self.kind in ("catalogue", "autonomy", "inbox", "limits", "toolset")
+
+    @property
     def title(self) -> str:
         return text.line(f"{self.kind} {self.name}", 80)
 
@@ -90,7 +95,11 @@ def _fold(nodes: list[Node]) -> Iterator[Node | list[Node]]:
         groups.setdefault((node.kind, node.name), []).append(node)
     for node in nodes:
         group = groups[node.kind, node.name]
-        if len(group) <= _FOLD_OVER or node.kind == "cell":
+        if (
+            len(group) <= _FOLD_OVER
+            or (node.kind in ("cell", "agent") and len(group) <= 4 * _FOLD_OVER)
+            or node.parent is None
+        ):
             yield node
         elif node is group[0]:
             yield group

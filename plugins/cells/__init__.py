@@ -17,6 +17,7 @@ from cellbus.plugins.contracts import (
     CloseSession,
     ListSessions,
     ReadCellFile,
+    ReadCellLimits,
     RunCell,
     SessionInfo,
     SessionLost,
@@ -40,6 +41,7 @@ def cells(**settings: Any) -> Plugin:
     plugin.handle(CloseSession, effect="read", replay="rerun")(close_session)
     plugin.handle(ListSessions, effect="read")(list_sessions)
     plugin.handle(ReadCellFile, effect="read")(read_cell_file)
+    plugin.handle(ReadCellLimits, effect="read")(read_limits)
     return plugin.configure(**settings)
 
 
@@ -167,3 +169,11 @@ async def close_session(request: CloseSession, ctx: Context) -> bool:
         return False
     await ctx.state.close(seat, "The session was closed.")
     return True
+
+
+async def read_limits(request: ReadCellLimits, ctx: Context) -> dict[str, float]:
+    settings: CellSettings = ctx.settings
+    calls = min(settings.max_calls_per_cell, settings.max_calls_per_run - ctx.state.of(ctx).calls)
+    seconds = min(settings.limit_s, ctx.remaining_s or settings.limit_s)
+    budget = ctx.remaining_budget
+    return budget | {"seconds": seconds, "calls": min(calls, budget.get("calls", calls))}

@@ -1,7 +1,6 @@
 """Turns what a running cell asks for into calls and events."""
 
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -9,24 +8,16 @@ import anyio
 from pydantic import ValidationError
 
 from cellbus.bus import CallStatus, encode
-from cellbus.kernel import CallError, Context, ListHandlers, ReadClock, Request, describe
-from cellbus.plugins.contracts import CallTool, CellCall, CellPrinted, Emitted
+from cellbus.kernel import CallError, Context, ListHandlers, ReadClock, describe
+from cellbus.plugins.contracts import CellCall, CellPrinted, Emitted, NarrowTools
 from cellbus.sandbox import Cell, ProtocolError, Turn
 
+from ._requests import REQUESTS, value_of
 from ._sessions import RunCells
 from ._settings import CellSettings
 
 Reply = dict[str, Any]
 _EVENT_BYTES = 50  # What an emit counts for, beside its data.
-
-
-def _tool(item: dict[str, Any]) -> CallTool:
-    if "tool" not in item or not item.keys() <= {"tool", "arguments"}:
-        raise ValueError('write {"tool": NAME, "arguments": {...}}')
-    return CallTool(name=item["tool"], arguments=item.get("arguments", {}))
-
-
-_REQUESTS: dict[str, Callable[[dict[str, Any]], Request[Any]]] = {"tool": _tool}
 
 
 class Bridge:
@@ -54,10 +45,10 @@ class Bridge:
 
     async def ask(self, op: str, data: Any) -> Reply:
         try:
-            if op in _REQUESTS:
+            if op in REQUESTS:
                 return await self._call(op, data) if self._may_call(1) else {}
             match op, data:
-                case "batch", {"op": str(each), "items": list(items)} if each in _REQUESTS:
+                case "batch", {"op": str(each), "items": list(items)} if each in REQUESTS:
                     return await self._batch(each, items)
                 case "emit", {"name": name, "data": fields}:
                     return await self._emit(name, fields)
@@ -68,11 +59,17 @@ class Bridge:
                 case "tools", None:
                     if not self._may_call(1):
                         return {}
-                    tools = await self._ctx.call(ListHandlers(kind="tool"))
-                    return {"value": [each.target for each in tools if each.target]}
+                    return {"value": await self._tools()}
         except CallError as error:
             return _failure(error)
         raise ProtocolError("a request that the host doesn't know")
+
+    async def _tools(self) -> list[str]:
+        handlers = await self._ctx.call(ListHandlers())
+        names = [each.target for each in handlers if each.kind == "tool" and each.target]
+        if any(each.kind == "toolset" for each in handlers):
+            return list(await self._ctx.call(NarrowTools(names=tuple(names))))
+        return names
 
     def _may_call(self, count: int) -> bool:
         self._asked += count
@@ -115,7 +112,7 @@ class Bridge:
         try:
             if not isinstance(item, dict):
                 raise ValueError(f"each call is a dict, not a {type(item).__name__}")
-            request = _REQUESTS[op](item)
+            name, request = REQUESTS[op](item)
         except ValueError as error:
             problem = describe(error) if isinstance(error, ValidationError) else error
             return {"error": f"Malformed {op} call: {problem}.", "status": "failed"}
@@ -123,14 +120,14 @@ class Bridge:
         self._calls.append(None)
         status: CallStatus = "cancelled"
         try:
-            value = await self._ctx.call(request)
+            value = value_of(request, await self._ctx.call(request))
             status = "ok"
             return {"value": encode(value)}
         except CallError as error:
             status = error.status
             return _failure(error)
         finally:
-            name, elapsed_s = item[op], time.monotonic() - began
+            elapsed_s = time.monotonic() - began
             self._calls[place] = CellCall(kind=op, name=name, status=status, elapsed_s=elapsed_s)
 
 

@@ -1,6 +1,16 @@
 """The requests and events that plugins exchange, and the `tool` decorator."""
 
-from ._approvals import Approval, Autonomy, RequestApproval
+from ._agents import (
+    AgentReply,
+    AskAgent,
+    AskUser,
+    Brief,
+    Citation,
+    NarrowTools,
+    PlanVerdict,
+    ReviewPlan,
+)
+from ._approvals import Approval, Autonomy, ReadAutonomy, RequestApproval
 from ._cells import (
     CellCall,
     CellFailed,
@@ -12,16 +22,22 @@ from ._cells import (
     Emitted,
     ListSessions,
     ReadCellFile,
+    ReadCellLimits,
     RunCell,
     SessionInfo,
     SessionLost,
     SessionRestored,
 )
+from ._models import ChatMessage, ModelReply, QueryModel, TextStreamed, ToolSpec, ToolUse
 from ._tools import CallTool, tool
 
 __all__ = [
+    "AgentReply",
     "Approval",
+    "AskAgent",
+    "AskUser",
     "Autonomy",
+    "Brief",
     "CallTool",
     "CellCall",
     "CellFailed",
@@ -29,14 +45,26 @@ __all__ = [
     "CellPrinted",
     "CellResult",
     "CellWroteFiles",
+    "ChatMessage",
+    "Citation",
     "CloseSession",
     "Emitted",
     "ListSessions",
+    "ModelReply",
+    "NarrowTools",
+    "PlanVerdict",
+    "QueryModel",
+    "ReadAutonomy",
     "ReadCellFile",
+    "ReadCellLimits",
     "RequestApproval",
+    "ReviewPlan",
     "RunCell",
     "SessionInfo",
     "SessionLost",
     "SessionRestored",
+    "TextStreamed",
+    "ToolSpec",
+    "ToolUse",
     "tool",
 ]

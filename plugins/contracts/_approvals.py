@@ -23,3 +23,7 @@ class RequestApproval(Request[Approval], kind="approval", target="name", cost={}
     effect: Effect = "write"
     asked_by: tuple[str, ...] = ()
     """The calls above it, outermost first, such as ``("agent main", "cell main")``."""
+
+
+class ReadAutonomy(Request[Autonomy], kind="autonomy", cost={}):
+    """Ask how much tools may do without asking."""

@@ -143,3 +143,7 @@ class ReadCellFile(Request[bytes], cost={}):
 
     path: str
     session: str = "main"
+
+
+class ReadCellLimits(Request[dict[str, float]], kind="limits", cost={}):
+    """Ask what the next cell may still use, by the name of each limit or meter."""

@@ -56,6 +56,10 @@ class Names:
             "tools": Tools(self),
             "tool_call": self.tool_call,
             "tool_call_batched": self.tool_call_batched,
+            "model_query": self.model_query,
+            "model_query_batched": self.model_query_batched,
+            "agent_query": self.agent_query,
+            "agent_query_batched": self.agent_query_batched,
             "CallError": CallError,
             "emit": self.emit,
             "answer": self.answer,
@@ -88,6 +92,26 @@ class Names:
         A call that fails leaves a CallError in its place.
         """
         return self._ask_batch("tool", calls)
+
+    def model_query(
+        self, prompt: str, model: str | None = None, system: str | None = None, schema: Any = None
+    ) -> Any:
+        """Return a model's text or, with a JSON Schema, data that fits it."""
+        return self.ask(
+            "model", {"prompt": prompt, "model": model, "system": system, "schema": schema}
+        )
+
+    def model_query_batched(self, queries: Iterable[Mapping[str, Any]]) -> list[Any]:
+        """Make [{"prompt": ...}, ...] at once, like tool_call_batched."""
+        return self._ask_batch("model", queries)
+
+    def agent_query(self, agent: str, prompt: str, **envelope: Any) -> Any:
+        """Wait for a sub-agent's answer. One that doesn't finish raises CallError."""
+        return self.ask("agent", {"agent": agent, "prompt": prompt, **envelope})
+
+    def agent_query_batched(self, queries: Iterable[Mapping[str, Any]]) -> list[Any]:
+        """Make [{"agent": ..., "prompt": ...}, ...] at once, like tool_call_batched."""
+        return self._ask_batch("agent", queries)
 
     def emit(self, name: str, /, **data: Any) -> None:
         """Publish an event, which the host sees at once."""

@@ -1,0 +1,136 @@
+"""`cellbus chat`: one conversation, in which sub-agents may report while the person is typing."""
+
+import contextlib
+import os
+from typing import Any
+
+import anyio
+import anyio.to_thread
+import attrs
+import click
+import platformdirs
+
+from cellbus.bus import Signal
+from cellbus.kernel import CallCancelled, CallError, CallHandle, CancelFlag, Run
+from cellbus.kernel._threads import Threads, loop_caller
+from cellbus.plugins.contracts import AgentReply, AskAgent
+
+from . import text
+from .displays import JsonDisplay
+from .run import Job, prepared
+
+
+def converse(agent: str, **flags: Any) -> None:
+    with prepared(**flags) as job:
+        job.check_agent(agent)
+        job.do(Chat(job, agent).hold)
+
+
+@attrs.define
+class Chat:
+    job: Job
+    agent: str
+    _listener: CallHandle[AgentReply] | None = None  # The turn that waits for sub-agents' news.
+    _heard: bool = False
+    _last: AgentReply | None = None
+    _editor: Any = None
+    _draft: str = ""
+
+    async def hold(self, run: Run) -> AgentReply | None:
+        screen, context = self.job.screen, self.job.context
+        wake = loop_caller()
+        screen.leave._watchers.append(lambda: wake(screen.wanted.notify))
+        with contextlib.suppress(EOFError):
+            while not screen.leave.cancelled:
+                screen.stop = CancelFlag()
+                if self._listener is not None and self._heard:
+                    await self._finish(run, self._listener)
+                elif (line := (await self._read()).strip()) in ("/exit", "/quit"):
+                    break
+                elif line:
+                    request = AskAgent(agent=self.agent, prompt=line, context=context, wait=False)
+                    context = None
+                    await self._finish(run, run.start(request, cancel=screen.stop))
+        while self._listener is not None and not os.isatty(0) and not screen.leave.cancelled:
+            await self._finish(run, self._listener)  # Piped input has ended, but its work hasn't.
+        if screen.leave.cancelled:
+            raise CallCancelled
+        return self._last if isinstance(screen.display, JsonDisplay) else None
+
+    async def _finish(self, run: Run, turn: CallHandle[AgentReply]) -> None:
+        if turn is self._listener:
+            self._listener, self._heard = None, False
+        try:
+            reply, problem = await turn.result(), None
+        except CallError as error:
+            reply, problem = None, "Stopped." if isinstance(error, CallCancelled) else str(error)
+        async with self.job.screen.take():
+            if problem is not None:
+                click.echo(text.harmless(problem), err=True)
+            elif reply is not None and reply.text:
+                self._last = reply
+                self.job.screen.display.answer(reply)
+        if reply is not None and reply.pending and self._listener is None:
+            self._listener = run.start(AskAgent(agent=self.agent, wait=False))
+            self._listener.when_done(self._on_heard)
+
+    def _on_heard(self, *outcome: object) -> None:
+        self._heard = self._listener is not None
+        self.job.screen.wanted.notify()
+
+    async def _read(self) -> str:
+        """Return a line; or nothing, if a question or a sub-agent's news needs the terminal first."""
+        screen = self.job.screen
+        if not os.isatty(0):
+            return await self._read_piped()
+        async with screen.take():
+            if screen.is_wanted or self._heard:
+                return ""
+            self._editor = self._editor or await anyio.to_thread.run_sync(_new_editor)
+            typed: str | None = None
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_cancel_at, screen.wanted, tasks.cancel_scope)
+                try:
+                    typed = await self._editor.prompt_async(
+                        "> ", default=self._draft, handle_sigint=False
+                    )
+                except KeyboardInterrupt:
+                    typed = ""
+                except EOFError:
+                    typed = "/exit"
+                tasks.cancel_scope.cancel()
+            self._draft = self._editor.default_buffer.text if typed is None else ""
+            return typed or ""
+
+    async def _read_piped(self) -> str:
+        line = ""
+        with anyio.CancelScope() as scope:
+            wake = loop_caller()
+            self.job.screen.stop._watchers.append(lambda: wake(scope.cancel))
+            line = await Threads("stdin", 1).run(_line, lambda _: None)
+        if scope.cancelled_caught:
+            self.job.screen.leave.cancel()
+        elif not line:
+            raise EOFError
+        return line
+
+
+def _line() -> str:
+    # Unbuffered, for a daemon thread that holds stdin's lock would abort Python's exit.
+    with open(0, "rb", buffering=0, closefd=False) as stdin:
+        return stdin.readline(1 << 20).decode("utf-8-sig", errors="replace")
+
+
+async def _cancel_at(signal: Signal, scope: anyio.CancelScope) -> None:
+    await signal.wait()
+    scope.cancel()
+
+
+def _new_editor() -> Any:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory
+    from prompt_toolkit.output import create_output
+
+    history = platformdirs.user_state_path("cellbus", ensure_exists=True) / "chat-history"
+    history.touch(0o600)
+    return PromptSession(history=FileHistory(history), output=create_output(always_prefer_tty=True))

@@ -1,0 +1,117 @@
+"""Putting approvals, plans and agents' questions to the person at the terminal."""
+
+import json
+from typing import Any
+
+import attrs
+import click
+
+from cellbus.bus import encode
+from cellbus.kernel import CallFailed, Plugin
+from cellbus.plugins.contracts import Approval, AskUser, PlanVerdict, RequestApproval, ReviewPlan
+
+from . import text
+from .screen import Screen
+
+_DECISIONS = {"y": "once", "yes": "once", "a": "always", "always": "always", "n": "no", "no": "no"}
+
+
+@attrs.define(eq=False)
+class _Waiting:
+    request: RequestApproval
+    answer: Approval | None = None
+
+
+@attrs.define
+class Questions:
+    screen: Screen
+    _waiting: list[_Waiting] = attrs.Factory(list)
+    _always: set[str] = attrs.Factory(set)
+
+    def plugin(self) -> Plugin:
+        plugin = Plugin("terminal")
+        plugin.handle(RequestApproval, effect="read")(self.approve)
+        plugin.handle(ReviewPlan, effect="read")(self.review)
+        plugin.handle(AskUser, effect="read")(self.ask)
+        return plugin
+
+    async def approve(self, request: RequestApproval) -> Approval:
+        self._waiting.append(mine := _Waiting(request))
+        try:
+            async with self.screen.take():
+                if mine.answer is None and request.name not in self._always:
+                    await self._decide(mine)
+        finally:
+            self._waiting.remove(mine)
+        return mine.answer or Approval(decision="always")
+
+    async def _decide(self, mine: _Waiting) -> None:
+        name = mine.request.name
+        batch = [
+            each for each in self._waiting if each.request.name == name and each.answer is None
+        ]
+        answer = "each"
+        if len(batch) > 1:
+            answer = await self._put(
+                batch, f"Allow all {len(batch)}? [y]es, [a]lways, [n]o, [e]ach in turn: "
+            )
+        if answer == "each":
+            batch = [mine]
+            answer = await self._put(batch, f"Allow? [y]es, [a]lways for {name}, [n]o: ")
+        for each in batch:
+            each.answer = Approval.model_validate({"decision": answer})
+        if answer == "always":
+            self._always.add(name)
+
+    async def _put(self, batch: list[_Waiting], question: str) -> str:
+        for request in (each.request for each in batch):
+            who = " > ".join(request.asked_by) or "The host"
+            click.secho(
+                text.line(f"{who} wants {request.name} ({request.effect}):", 1000),
+                bold=True,
+                err=True,
+            )
+            for key, value in request.arguments.items():  # In full: this is what is being approved.
+                shown = json.dumps(encode(value), ensure_ascii=False)
+                click.echo(text.harmless(f"  {json.dumps(key)[1:-1]} = {shown}"), err=True)
+        choices = _DECISIONS | ({"e": "each", "each": "each"} if len(batch) > 1 else {})
+        return await self._choose(question, choices)
+
+    async def review(self, request: ReviewPlan) -> PlanVerdict:
+        async with self.screen.take():
+            click.secho(text.harmless(f"Plan: {request.summary}"), bold=True, err=True)
+            for number, step in enumerate(request.steps, 1):
+                click.echo(text.harmless(f"  {number}. {step}"), err=True)
+            choices = {"y": "approved", "yes": "approved", "n": "rejected", "no": "rejected"}
+            decision = await self._choose(
+                "Go ahead? [y]es, [n]o, [r]evise: ", choices | {"r": "revise"}
+            )
+            feedback = await self._read("What should change? ") if decision == "revise" else ""
+        return PlanVerdict.model_validate({"decision": decision, "feedback": feedback})
+
+    async def ask(self, request: AskUser) -> str:
+        async with self.screen.take():
+            click.secho(text.harmless(request.question), bold=True, err=True)
+            return await self._read("Your answer: ")
+
+    async def _choose(self, question: str, choices: dict[str, str]) -> str:
+        while (typed := (await self._read(question)).strip().lower()) not in choices:
+            pass
+        return choices[typed]
+
+    async def _read(self, question: str) -> str:
+        import termios
+
+        from prompt_toolkit import PromptSession
+        from prompt_toolkit.input.typeahead import clear_typeahead
+        from prompt_toolkit.output import create_output
+
+        session: PromptSession[Any] = PromptSession(output=create_output(always_prefer_tty=True))
+        # What was typed before the question was there is no answer to it.
+        termios.tcflush(0, termios.TCIFLUSH)
+        clear_typeahead(session.input)
+        try:
+            return str(await session.prompt_async(question, handle_sigint=False))
+        except (KeyboardInterrupt, EOFError):
+            self.screen.stop.cancel()
+            raise CallFailed("The user stopped the turn.") from None

@@ -1,0 +1,78 @@
+"""Who has the terminal: the display of a run, or a question to the person."""
+
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator
+
+import anyio
+import anyio.to_thread
+import attrs
+
+from cellbus.bus import FeedReader, JournalError, Signal
+from cellbus.kernel import CancelFlag
+
+from .displays import JsonDisplay, PlainDisplay
+
+Display = JsonDisplay | PlainDisplay
+
+
+def choose_display(as_json: bool, quiet: bool) -> Display:
+    if as_json:
+        return JsonDisplay(sys.stdout)
+    if quiet or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return PlainDisplay(sys.stdout, quiet=quiet)
+    from .live import LiveDisplay
+
+    return LiveDisplay(sys.stdout)
+
+
+@attrs.define
+class Screen:
+    display: Display
+    stop: CancelFlag = attrs.Factory(CancelFlag)  # What Ctrl-C cancels just now.
+    leave: CancelFlag = attrs.Factory(CancelFlag)  # SIGTERM ends a conversation too.
+    wanted: Signal = attrs.Factory(Signal)  # Someone is waiting to `take` it.
+    is_wanted: int = 0
+    _lock: anyio.Lock = attrs.Factory(anyio.Lock)
+    _shown: Signal = attrs.Factory(Signal)
+    _events: FeedReader | None = None
+    _showing: bool = False
+
+    async def follow(self, events: FeedReader) -> None:
+        """Printing is done in a thread, so a slow terminal or pipe holds up nothing else."""
+        self._events, thread = events, anyio.CapacityLimiter(1)
+        try:
+            while batch := await events.batch():
+                self._showing = True
+                async with self._lock:
+                    await anyio.to_thread.run_sync(self.display.show, batch, limiter=thread)
+                self._showing = False
+                self._shown.notify()
+        except BrokenPipeError:  # As after `| head`: no one wants the rest.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            self.stop.cancel()
+        except JournalError:
+            self.stop.cancel()
+        finally:
+            self._events = None
+            self._shown.notify()
+            self.display.close()
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        """Have the terminal alone, once the display has shown what has happened so far."""
+        self.is_wanted += 1
+        self.wanted.notify()
+        try:
+            for _ in range(3):  # Bounded, since a busy run is never caught up with.
+                if self._events is not None and (self._showing or self._events.is_behind):
+                    await self._shown.wait()
+            await self._lock.acquire()
+        finally:
+            self.is_wanted -= 1
+        try:
+            self.display.close()
+            yield
+        finally:
+            self._lock.release()

@@ -1,0 +1,70 @@
+"""Help for testing hosts, plugins and agents."""
+
+import inspect
+import json
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import anyio
+
+from cellbus.kernel import CallFailed, Context, Plugin
+from cellbus.plugins.contracts import ModelReply, QueryModel, TextStreamed, ToolUse
+
+__all__ = ["ScriptedModel", "use"]
+
+Step = str | ToolUse | Sequence[ToolUse] | ModelReply | Exception | Callable[[QueryModel], Any]
+
+
+def use(tool: str, /, **arguments: Any) -> ToolUse:
+    """A step in which the model calls a tool."""
+    return ToolUse(name=tool, arguments=arguments)
+
+
+class ScriptedModel(Plugin):
+    """A plugin that answers `QueryModel` with these steps, in order, and keeps its `requests`.
+
+    A step is text, a `use`, a list of them, a `ModelReply`, an exception to raise, or a function
+    from the request to one of those. With `repeat`, the last step answers from then on. Without
+    a `model` to answer for, it answers for all, and takes the place of the standard models.
+    """
+
+    def __init__(
+        self, *steps: Step, model: str | None = None, delay_s: float = 0, repeat: bool = False
+    ) -> None:
+        super().__init__("models" if model is None else f"model-{model.replace(':', '-')}")
+        self.requests: list[QueryModel] = []
+        self._steps, self._delay_s, self._repeat = deque(steps), delay_s, repeat
+        self.handle(QueryModel, target=model, effect="read")(self._answer)
+
+    async def _answer(self, request: QueryModel, ctx: Context) -> ModelReply:
+        self.requests.append(request)
+        if not self._steps:
+            last = request.transcript[-1].text[:200] if request.transcript else ""
+            raise CallFailed(f"The script has no step left, for: {last!r}")
+        step: Any = (
+            self._steps[0] if self._repeat and len(self._steps) == 1 else self._steps.popleft()
+        )
+        if self._delay_s:
+            await anyio.sleep(self._delay_s)
+        if callable(step):
+            step = step(request)
+            step = await step if inspect.isawaitable(step) else step
+        if isinstance(step, Exception):
+            raise step
+        reply = step if isinstance(step, ModelReply) else _reply(step, request)
+        ctx.charge(tokens=reply.input_tokens + reply.output_tokens)
+        if reply.text:
+            await ctx.publish(TextStreamed(text=reply.text))
+        return reply
+
+
+def _reply(step: str | ToolUse | Sequence[ToolUse], request: QueryModel) -> ModelReply:
+    tokens: dict[str, Any] = {
+        "input_tokens": sum(len(each.text) for each in request.transcript) // 4
+    }
+    if not isinstance(step, str):
+        uses = (step,) if isinstance(step, ToolUse) else tuple(step)
+        return ModelReply(tool_uses=uses, output_tokens=10 * len(uses), **tokens)
+    data = None if request.output_schema is None else json.loads(step)
+    return ModelReply(text=step, data=data, output_tokens=len(step) // 4 + 1, **tokens)

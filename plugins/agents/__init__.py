@@ -1,0 +1,107 @@
+"""Agents: a model with tools, cells and sub-agents."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from cellbus.kernel import CallFailed, Context, NoHandler, Plugin, PluginError
+from cellbus.plugins.contracts import AgentReply, AskAgent, CallTool, NarrowTools, tool
+
+from . import _definitions, _prompts, _rules, _subagents
+from ._definitions import Agent
+from ._inbox import CheckInbox, check_inbox
+from ._loop import Loop
+from ._run_cell import run_cell
+from ._state import AgentSettings, Conversation, RunAgents, Turn, turn_above
+
+__all__ = ["Agent", "agents"]
+
+
+def agents(
+    *definitions: Agent, folders: Iterable[str | os.PathLike[str]] = (), **settings: Any
+) -> Plugin:
+    """Make the plugin that answers `AskAgent`. Its settings are listed in docs/agents.md.
+
+    The agents are the built-in ones, then those in `folders`, then `definitions`. A later one
+    replaces an earlier one with the same id.
+    """
+    everyone, origins = {}, {}
+    listed = [folders] if isinstance(folders, (str, os.PathLike)) else folders
+    for folder in (Path(__file__).with_name("builtin"), *map(Path, listed)):
+        for path, agent in _definitions.read_folder(folder).items():
+            everyone[agent.id], origins[agent.id] = agent, path
+    for agent in definitions:
+        if not isinstance(agent, Agent):
+            raise PluginError(f"agents() takes Agent definitions, or folders=[...], not {agent!r}.")
+        everyone[agent.id] = agent
+        origins.pop(agent.id, None)
+    _definitions.check(everyone, origins)
+    if os.environ.get("CELLBUS_CELLS") == "0":
+        settings["cells"] = False
+    return from_settings(definitions=everyone, **settings)
+
+
+def from_settings(**settings: Any) -> Plugin:
+    plugin = Plugin("agents", settings=AgentSettings).configure(**settings)
+    assert isinstance(plugin.settings, AgentSettings)
+    plugin.handle(AskAgent, effect="read", replay="rerun")(ask_agent)
+    plugin.handle(CheckInbox, effect="read")(check_inbox)
+    plugin.handle(NarrowTools, effect="read")(_rules.narrow_tools)
+    plugin.guard(CallTool)(_rules.own_tools_only)
+    plugin.guard(AskAgent)(_rules.own_subagents_only)
+    names = (*_rules.SPAWNING, *_rules.MANAGING, "ask_user")
+    functions = {name: getattr(_subagents, name) for name in names} | {"run_cell": run_cell}
+    delegations = [
+        (name, _subagents.delegation(agent)) for name, agent in plugin.settings.delegates.items()
+    ]
+    for name, function in (*functions.items(), *delegations):
+        # These only wrap calls, so they need no approval, and what they call does.
+        tool(plugin, name=name, effect="read", replay="rerun")(function)
+    return plugin
+
+
+async def ask_agent(request: AskAgent, ctx: Context) -> AgentReply:
+    everyone, own, above = ctx.settings.definitions, ctx.for_run(RunAgents), turn_above(ctx)
+    if request.agent not in everyone:
+        near = _definitions.suggestion(request.agent, everyone)
+        raise NoHandler(
+            f"No agent named {request.agent!r}.{near} There are: {', '.join(everyone)}."
+        )
+    nested = any(each.kind in ("agent", "cell") for each in ctx.ancestry)
+    name = request.conversation or (f"session-{ctx.call_id[:10]}" if nested else request.agent)
+    conversation = own.conversations.setdefault(name, Conversation(name, is_subagent=nested))
+    if not request.prompt.strip():
+        if not conversation.tasks:
+            raise CallFailed("The prompt is empty.")
+        await ctx.call(CheckInbox(conversation=name, wait=True))  # The user may speak meanwhile.
+    turn = own.turns[ctx.call_id] = Turn(
+        everyone[request.agent], conversation, above.depth + 1 if above else 0
+    )
+    began = anyio.current_time()
+    async with conversation.turns:
+        reply = await _take_turn(request, turn, ctx)
+    if above is not None:
+        above.slowest_s = max(above.slowest_s or 0, anyio.current_time() - began)
+    if nested and request.conversation is None:
+        await _subagents.release(conversation, ctx)
+    return reply.model_copy(update={"text": _prompts.cut(reply.text, turn.agent.max_result_chars)})
+
+
+async def _take_turn(request: AskAgent, turn: Turn, ctx: Context) -> AgentReply:
+    if request.context is not None:
+        turn.conversation.context = request.context
+        turn.conversation.sessions = dict.fromkeys(turn.conversation.sessions, False)
+    leave_running = False
+    try:
+        turn.tools = await _rules.offer(turn, request.toolkit, ctx)
+        system = _prompts.system(turn, bool(_rules.delegates_of(turn, ctx.settings)))
+        clock = None if turn.agent.timeout_s is None else ctx.move_on_after(turn.agent.timeout_s)
+        reply = await Loop(request, ctx, turn, system, clock).run()
+        leave_running = bool(reply.pending)
+        return reply
+    finally:
+        for handle in () if leave_running else turn.started:
+            handle.cancel()

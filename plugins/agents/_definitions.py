@@ -1,0 +1,104 @@
+"""What an agent is, and which agents may delegate to which."""
+
+import difflib
+import fnmatch
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+
+from cellbus.bus import Message
+from cellbus.kernel import PluginError, describe
+
+_MAX_FILE_BYTES = 1 << 20
+
+
+class Agent(Message):
+    """An agent's definition. docs/agents.md explains each field."""
+
+    id: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,63}$")
+    prompt: str = ""
+    when_to_use: str = ""
+    model: str | None = None
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    max_iterations: PositiveInt = 15
+    tier: Literal["chat", "reasoning", "worker"] = "worker"
+    tools: tuple[str, ...] = ()
+    subagents: tuple[str, ...] = ()
+    timeout_s: PositiveFloat | None = None
+    max_result_chars: PositiveInt | None = None
+
+    def has_tool(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.tools)
+
+
+def tier_refusal(parent: Agent, child: Agent) -> str | None:
+    if parent.tier == "worker":
+        return f"{parent.id!r} is a worker, and a worker can't delegate."
+    if parent.tier == child.tier:
+        return f"{parent.id!r} and {child.id!r} are both {parent.tier}, and can't delegate within a tier."
+    return None
+
+
+def subagents_of(parent: Agent, everyone: Mapping[str, Agent]) -> list[Agent]:
+    """Those that it names. "*" names all that its tier allows."""
+    named = (each for each in everyone.values() if {each.id, "*"}.intersection(parent.subagents))
+    return [each for each in named if tier_refusal(parent, each) is None]
+
+
+def check(everyone: Mapping[str, Agent], origins: Mapping[str, object]) -> None:
+    for parent in everyone.values():
+        for name in parent.subagents:
+            if name == "*":
+                problem = tier_refusal(parent, parent) if parent.tier == "worker" else None
+            elif name in everyone:
+                problem = tier_refusal(parent, everyone[name])
+            else:
+                problem = f"there is no agent {name!r}.{suggestion(name, everyone)}"
+            if problem:
+                raise PluginError(
+                    f"{origins.get(parent.id, f'Agent {parent.id!r}')}: subagents: {problem}"
+                )
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(
+        f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, list(known), 1)
+    )
+
+
+def read_folder(folder: Path) -> dict[Path, Agent]:
+    """Each NAME.toml is a definition, whose prompt is NAME.md. This blocks."""
+    if not folder.is_dir():
+        raise PluginError(f"There is no folder {folder} of agents.")
+    return {path: _read(path) for path in sorted(folder.glob("[!.]*.toml"))}
+
+
+def _read(path: Path) -> Agent:
+    try:
+        fields: dict[str, Any] = {"id": path.stem} | tomllib.loads(_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise PluginError(f"{path}: this is not TOML: {error}.") from None
+    for key in fields.keys() - Agent.model_fields.keys():
+        raise PluginError(
+            f"{path}: {key}: there is no such key.{suggestion(key, Agent.model_fields)}"
+        )
+    if "prompt" not in fields:
+        fields["prompt"] = _text(path.with_suffix(".md")).strip()
+    try:
+        return Agent(**fields)
+    except ValidationError as error:
+        raise PluginError(f"{path}: {describe(error)}") from None
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise PluginError(f"{path}: it is over {_MAX_FILE_BYTES} bytes.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise PluginError(f"{path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise PluginError(f"{path}: it is not saved as UTF-8.") from None

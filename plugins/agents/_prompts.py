@@ -1,0 +1,69 @@
+"""What the loop itself says to a model."""
+
+import json
+from typing import Any
+
+from cellbus.bus import encode
+
+from ._inbox import Inbox
+from ._state import Turn
+
+_CELLS = """\
+## Cells
+`run_cell` runs real Python, and its variables last. Use it for loops, arithmetic and many calls at once.
+In a cell, `tools.NAME(**arguments)` calls one of your tools and returns plain data, or raises `CallError`.
+`tool_call_batched([{"tool": NAME, "arguments": {...}}, ...])` makes calls side by side.
+`model_query(prompt, schema=None)` asks a model, and `model_query_batched` takes a list of such dicts.
+A cell can't open the workspace or the network itself: use tools. Print only what you need to see."""
+
+_DELEGATION = """\
+## Sub-agents
+A sub-agent sees nothing of this conversation, only what you pass. Each takes the same arguments:
+`prompt` is the job, and `objective` why it matters. `evidence` is what is already known, `constraints`
+what it must respect, and `must_not_assume` what it has to check. `expected_output` is the form of the
+answer, and `citation_requirement` what its claims must cite. `model` overrides its own.
+With `blocking` you get its result as the call's. Otherwise it works in the background, and its result
+comes to you in a later turn: don't poll for it. Only a result marked "completed" is finished work."""
+
+IN_THE_BACKGROUND = (
+    "You are working in the background. Don't ask questions unless you can't go on safely: "
+    "make a safe best effort, and state what you assumed."
+)
+WRAP_UP = "{} Call no more tools. Answer with what you have, and say what is unfinished."
+SUMMARISE = (
+    "Summarise this transcript for the assistant, who will go on from your summary alone. Keep the "
+    "user's requests, decisions, exact names and figures, and what remains to be done."
+)
+
+
+def system(turn: Turn, delegates: bool) -> str:
+    parts = [turn.agent.prompt]
+    if "run_cell" in turn.tools:
+        cells = _CELLS
+        if delegates:
+            cells += "\n`agent_query(agent, prompt)` waits for a sub-agent; so does `agent_query_batched`."
+        if (context := turn.conversation.context) is not None:
+            size = f" of length {len(context):,}" if isinstance(context, (str, list, dict)) else ""
+            kind = type(context).__name__
+            cells += f"\nThe user's input is in `context`, a {kind}{size}. Explore it by code."
+        parts.append(cells)
+    return "\n\n".join(filter(None, [*parts, _DELEGATION if delegates else ""]))
+
+
+def news(inbox: Inbox, mail: list[str]) -> str:
+    rows = [f"- {task.task_id} ({task.agent}, {task.title}): {task.status}" for task in inbox.tasks]
+    roster = "\n".join(["[Your sub-agents, as they are now]", *rows]) if rows else ""
+    return "\n\n".join(filter(None, [roster, *mail]))
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(encode(value), ensure_ascii=False)
+
+
+def cut(text: str, limit: int | None) -> str:
+    """Keep the start and the end, and say what is missing."""
+    if limit is None or len(text) <= limit:
+        return text
+    tail = limit // 4
+    note = f"\n[cut: {len(text) - limit:,} of {len(text):,} characters are left out here]\n"
+    return text[: limit - tail] + note + text[len(text) - tail :]

@@ -1,0 +1,52 @@
+"""Cells, as a tool of an agent's."""
+
+from collections import Counter
+from typing import Annotated
+
+from pydantic import Field
+
+from cellbus.kernel import CallFailed, Context
+from cellbus.plugins.contracts import CellResult, ReadCellLimits, RunCell
+
+from . import _prompts
+from ._state import RunAgents
+from ._subagents import own_turn
+
+
+async def run_cell(
+    ctx: Context, code: str, session: Annotated[str, Field(min_length=1, max_length=100)] = "main"
+) -> str:
+    """Run Python. The last expression is the value, and a session keeps its variables."""
+    conversation = own_turn(ctx).conversation
+    name = f"{conversation.id}/{session}" if conversation.is_subagent else session
+    has_context = conversation.sessions.setdefault(name, False)
+    cell = RunCell(code=code, session=name, context=None if has_context else conversation.context)
+    try:
+        result = await ctx.call(cell)
+    except CallFailed as error:  # No worker can start. A model that went on would make things up.
+        ctx.for_run(RunAgents).fatal = str(error)
+        raise
+    conversation.sessions[name] = has_context or result.number > 0
+    return _report(
+        result, await ctx.call(ReadCellLimits()), ctx.settings.max_tool_result_chars // 4
+    )
+
+
+def _report(result: CellResult, limits: dict[str, float], room: int) -> str:
+    calls = Counter(f"{call.name} {call.status}" for call in result.calls)
+    value = result.answer if result.answered else result.value
+    sections = {
+        "status": result.status,
+        "variables": "" if result.state == "kept" else f"{result.state}. {' '.join(result.lost)}",
+        "stdout": result.stdout,
+        "stderr": result.stderr,
+        "error": result.error,
+        "answer" if result.answered else "value": "" if value is None else _prompts.as_text(value),
+        "changed": ", ".join(result.variables_changed),
+        "files": ", ".join(file.path for file in result.files),
+        "calls": ", ".join(f"{call} x{count}" for call, count in calls.items()),
+        "remaining": ", ".join(f"{name} {amount:,.0f}" for name, amount in limits.items()),
+    }
+    return "\n".join(
+        f"{name}: {_prompts.cut(text.rstrip(), room)}" for name, text in sections.items() if text
+    )

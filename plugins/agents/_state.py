@@ -1,0 +1,117 @@
+"""A run's conversations. Replay rebuilds all of this by running the loops again."""
+
+import functools
+from typing import Any, Literal
+
+import anyio
+import attrs
+from pydantic import PositiveFloat, PositiveInt
+
+from cellbus.bus import Message
+from cellbus.kernel import CallHandle, Context
+from cellbus.plugins.contracts import AgentReply, ChatMessage, ToolSpec
+
+from ._definitions import Agent, subagents_of
+
+TaskStatus = Literal["running", "awaiting_user", "completed", "incomplete", "failed", "cancelled"]
+
+
+class AgentSettings(Message):
+    definitions: dict[str, Agent]
+    cells: bool = True
+    max_tool_result_chars: PositiveInt = 30_000
+    max_history_chars: PositiveInt = 300_000
+    max_subagents: PositiveInt = 200
+    question_expire_s: PositiveFloat = 3600
+
+    @functools.cached_property
+    def delegates(self) -> dict[str, Agent]:
+        """The agents that some agent can delegate to. Each is also a tool."""
+        everyone = self.definitions
+        return {each.id: each for one in everyone.values() for each in subagents_of(one, everyone)}
+
+
+class Mail(Message):
+    """A sub-agent's report, or a parent's steering. Its id is that of the call that caused it."""
+
+    id: str
+    text: str
+    task_id: str | None = None
+
+
+@attrs.define(eq=False)
+class Task:
+    """A sub-agent, as its parent knows it."""
+
+    id: str
+    agent: str
+    title: str
+    key: str | None
+    model: str | None
+    toolkit: str | None
+    conversation: "Conversation"
+    status: TaskStatus = "running"
+    handle: CallHandle[AgentReply] | None = None
+    report: Mail | None = None
+    closed: bool = False
+
+
+@attrs.define(eq=False)
+class Conversation:
+    id: str
+    is_subagent: bool
+    history: list[ChatMessage] = attrs.Factory(list)
+    turns: anyio.Lock = attrs.Factory(lambda: anyio.Lock(fast_acquire=True))
+    tasks: dict[str, Task] = attrs.Factory(dict)
+    mail: dict[str, Mail] = attrs.Factory(dict)  # Not yet read.
+    read: set[str] = attrs.Factory(set)
+    _news: anyio.Event | None = None
+    context: Any = None
+    sessions: dict[str, bool] = attrs.Factory(dict)  # Its cells', and whether each has the context.
+
+    def post(self, mail: Mail) -> None:
+        if mail.id not in self.read:
+            self.mail[mail.id] = mail
+        if self._news is not None:
+            self._news.set()
+            self._news = None
+
+    def mark_read(self, id: str) -> bool:
+        """Return whether it was unread."""
+        unread = id not in self.read
+        self.read.add(id)
+        self.mail.pop(id, None)
+        return unread
+
+    async def wait_for_news(self) -> None:
+        self._news = self._news or anyio.Event()
+        await self._news.wait()
+
+
+@attrs.define(eq=False)
+class Turn:
+    """One `AskAgent`, and what it may do."""
+
+    agent: Agent
+    conversation: Conversation
+    depth: int
+    tools: dict[str, ToolSpec] = attrs.Factory(dict)
+    wrapping_up: bool = False
+    slowest_s: float | None = None
+    question: str | None = None
+    started: list[CallHandle[AgentReply]] = attrs.Factory(list)
+
+
+@attrs.define
+class RunAgents:
+    conversations: dict[str, Conversation] = attrs.Factory(dict)
+    turns: dict[str, Turn] = attrs.Factory(dict)  # By call id.
+    fatal: str | None = None  # Why no agent may go on.
+
+
+def turn_above(ctx: Context) -> Turn | None:
+    """The turn of the nearest agent that this call is made for."""
+    for above in reversed(ctx.ancestry):
+        if above.kind == "agent" and (turn := ctx.for_run(RunAgents).turns.get(above.call_id)):
+            return turn
+    return None

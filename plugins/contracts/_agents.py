@@ -1,0 +1,108 @@
+"""Asking an agent, and what an agent may ask of a person."""
+
+from typing import Any, Literal
+
+from cellbus.bus import Message
+from cellbus.kernel import Request
+
+from ._text import one_line
+
+Citation = Literal["none", "file_paths", "urls", "retrieval_hits", "tool_outputs"]
+_CITATIONS = {
+    "file_paths": "the path of the file",
+    "urls": "the URL",
+    "retrieval_hits": "the search hit",
+    "tool_outputs": "the tool's output",
+}
+
+
+class AgentReply(Message):
+    text: str
+    status: Literal["completed", "incomplete", "awaiting_user"] = "completed"
+    """An incomplete reply gives its progress. One that awaits the user is a question."""
+    blocked_by: str | None = None
+    pending: int = 0
+    """Sub-agents that have yet to be heard from. It is 0 unless the request had ``wait=False``."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class AskAgent(Request[AgentReply], kind="agent", target="agent"):
+    """Give an agent a turn. Another such request from the host continues the same conversation."""
+
+    agent: str = "orchestrator"
+    prompt: str = ""
+    """Without one, the turn waits for news from the sub-agents that are pending."""
+    conversation: str | None = None
+    """Names one of several in a run. Below a cell or an agent, the default is a new one."""
+    model: str | None = None
+    context: Any = None
+    """A large input, which the agent's cells find as `context` and its model never sees whole."""
+    toolkit: str | None = None
+    """Narrows its tools to those of one plugin, or with this prefix."""
+    wait: bool = True
+    """Whether to stay until every sub-agent has been heard from, and answer last."""
+
+    def call_summary(self) -> str:
+        return one_line(self.prompt)
+
+
+class Brief(Message):
+    """All that a sub-agent is told."""
+
+    prompt: str
+    objective: str | None = None
+    evidence: list[str] | str | None = None
+    constraints: list[str] | str | None = None
+    must_not_assume: list[str] | str | None = None
+    expected_output: str | None = None
+    citation_requirement: Citation = "none"
+    model: str | None = None
+
+    def as_text(self) -> str:
+        sections = {
+            "Objective": self.objective,
+            "Evidence so far": self.evidence,
+            "Constraints": self.constraints,
+            "Do not assume": self.must_not_assume,
+            "Expected output": self.expected_output,
+        }
+        if source := _CITATIONS.get(self.citation_requirement):
+            sections["Citations"] = f"For each claim, give {source} that it rests on."
+        parts = [self.prompt]
+        for title, body in sections.items():
+            if body:
+                lines = body if isinstance(body, str) else "\n".join(f"- {item}" for item in body)
+                parts.append(f"## {title}\n{lines}")
+        return "\n\n".join(parts)
+
+
+class NarrowTools(Request[tuple[str, ...]], kind="toolset", cost={}):
+    """Ask which of these tools the calling cell may use."""
+
+    names: tuple[str, ...]
+
+
+class AskUser(Request[str], kind="question", cost={}, asks_person=True):
+    """Put an agent's question to the person. A host answers by handling this."""
+
+    question: str
+
+    def call_summary(self) -> str:
+        return one_line(self.question)
+
+
+class PlanVerdict(Message):
+    decision: Literal["approved", "rejected", "revise"]
+    feedback: str = ""
+
+
+class ReviewPlan(Request[PlanVerdict], kind="review", cost={}, asks_person=True):
+    """Put a plan to the person. A host answers by handling this."""
+
+    summary: str
+    steps: tuple[str, ...]
+
+    def call_summary(self) -> str:
+        return one_line(self.summary)

@@ -1,0 +1,56 @@
+"""Replies that must fit a JSON Schema. The schema may come from a cell, so it isn't trusted."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jsonschema.exceptions
+import jsonschema.validators
+import referencing
+import regex
+
+from cellbus.kernel import CallFailed
+
+_PATTERN_TIMEOUT_S = 1
+
+
+def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[Exception]:
+    if isinstance(instance, str) and not regex.search(
+        pattern, instance, timeout=_PATTERN_TIMEOUT_S
+    ):
+        yield jsonschema.ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+class Shape:
+    """Making one, and `read`, may take a while."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        base = jsonschema.Draft202012Validator
+        try:
+            base.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise CallFailed(f"That is not a JSON Schema: {error.message}") from None
+        text = json.dumps(schema := {key: each for key, each in schema.items() if key != "$schema"})
+        if '"patternProperties"' in text or '"$schema"' in text:
+            raise CallFailed("A schema can't use patternProperties, or a nested $schema.")
+        checker = jsonschema.validators.extend(base, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+        self._validator = checker(schema, registry=referencing.Registry())  # Fetches no $ref.
+        self._wrapped = schema.get("type") != "object"  # Providers take only objects.
+        self.to_send = schema
+        if self._wrapped:
+            shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+            self.to_send = {
+                "type": "object",
+                "properties": {"value": schema},
+                "required": ["value"],
+            } | shared
+
+    def read(self, text: str) -> Any:
+        """Return the value, or raise `ValueError` with what is wrong."""
+        data = json.loads(re.sub(r"\A```\w*|```\Z", "", text.strip()))
+        if self._wrapped and isinstance(data, dict) and "value" in data:
+            data = data["value"]
+        if error := jsonschema.exceptions.best_match(self._validator.iter_errors(data)):
+            raise ValueError(f"{error.json_path}: {error.message[:300]}")
+        return data

@@ -1,0 +1,154 @@
+import anyio
+import pytest
+
+from cellbus import (
+    AskAgent,
+    CallTool,
+    Denied,
+    Plugin,
+    RequestApproval,
+    ReviewPlan,
+    open_kernel,
+)
+from cellbus.plugins.agents import agents
+from cellbus.plugins.approvals import approvals
+from cellbus.plugins.cells import cells
+from cellbus.plugins.files import files
+from cellbus.plugins.plans import plans
+from cellbus.testing import ScriptedModel, use
+
+from support import results
+
+
+def write(path):
+    return CallTool(name="file_write", arguments={"path": path, "content": "x"})
+
+
+def person(handler, request_type=RequestApproval):
+    plugin = Plugin("person")
+    plugin.handle(request_type, effect="read")(handler)
+    return plugin
+
+
+@pytest.mark.anyio
+async def test_three_approvals_answered_in_reverse_each_reach_their_own_call(tmp_path):
+    turns = {name: anyio.Event() for name in "abc"}
+
+    async def decide(request):
+        name = request.arguments["path"]
+        if name != "c":
+            await turns[chr(ord(name) + 1)].wait()
+        turns[name].set()
+        return {"decision": "no" if name == "b" else "once", "reason": "Not b."}
+
+    model = ScriptedModel([use("file_write", path=name, content=name) for name in "abc"], "Done")
+    async with open_kernel(model, agents(), files(tmp_path), approvals(), person(decide)) as kernel:
+        await kernel.call(AskAgent(prompt="Go"))
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"a": "a", "c": "c"}
+    assert results(model)[1] == "Error: The user refused file_write. Not b."
+
+
+@pytest.mark.anyio
+async def test_only_the_write_needs_approval_however_deep_it_is(tmp_path):
+    asked = []
+
+    async def decide(request):
+        asked.append(request)
+        return {"decision": "once"}
+
+    boss = ScriptedModel(use("worker", prompt="Write", model="w"), "Waiting", repeat=True)
+    worker = ScriptedModel(
+        use("run_cell", code="tools.file_write(path='a', content='x')"), "Done", model="w"
+    )
+    async with open_kernel(
+        boss, worker, agents(), cells(), files(tmp_path), approvals(), person(decide)
+    ) as kernel:
+        await kernel.call(AskAgent(prompt="Go"))
+    (request,) = asked
+    assert (request.name, request.arguments) == ("file_write", {"path": "a", "content": "x"})
+    assert [each for each in request.asked_by if each.startswith("agent")] == [
+        "agent orchestrator",
+        "agent worker",
+    ]
+
+
+@pytest.mark.anyio
+async def test_always_lasts_for_that_tool_in_that_run(tmp_path):
+    answers = ["no", "always"]
+
+    async def decide(request):
+        return {"decision": answers.pop()}
+
+    async with open_kernel(files(tmp_path), approvals(), person(decide)) as kernel:
+        async with kernel.open_run() as run:
+            await run.call(write("a"))
+            await run.call(write("deep/b"))
+        with pytest.raises(Denied):
+            await kernel.call(write("c"))
+
+
+@pytest.mark.trio
+@pytest.mark.parametrize("why", ["no one is there", "no answer came", "read-only"])
+async def test_a_write_that_is_not_approved_is_denied_and_names_the_flag(
+    why, tmp_path, autojump_clock
+):
+    async def never(request):
+        await anyio.sleep_forever()
+
+    plugins = [
+        approvals(autonomy="read-only" if why == "read-only" else "supervised"),
+        *[person(never)] * (why != "no one is there"),
+    ]
+    async with open_kernel(files(tmp_path), *plugins) as kernel:
+        with pytest.raises(Denied, match=why) as caught:
+            await kernel.call(write("a"))
+    assert "--autonomy" in str(caught.value) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.anyio
+async def test_file_write_stays_in_the_workspace_and_off_the_journal(tmp_path):
+    (space := tmp_path / "space").mkdir()
+    (space / "up").symlink_to(tmp_path)
+    async with open_kernel(files(space), journal=space / "j.db") as kernel:
+        for path in ("../a", "up/a", "j.db", "j.db-wal"):
+            with pytest.raises(Denied):
+                await kernel.call(write(path))
+
+
+PLAN = CallTool(name="request_plan_review", arguments={"summary": "Tidy", "steps": ["a", "b"]})
+CARD = CallTool(name="todo", arguments={"action": "add", "title": "a"})
+
+
+@pytest.mark.anyio
+async def test_writes_and_cards_wait_for_an_approved_plan(tmp_path):
+    verdicts = ["approved", "revise", "rejected"]
+
+    async def review(request):
+        return {"decision": verdicts.pop(), "feedback": "Fewer"}
+
+    async with (
+        open_kernel(files(tmp_path), plans(), person(review, ReviewPlan)) as kernel,
+        kernel.open_run() as run,
+    ):
+        for state in ("rejected", "under revision"):
+            assert (await run.call(PLAN))["feedback"] == "Fewer"
+            for request in (write("a"), CARD):
+                with pytest.raises(Denied, match=state):
+                    await run.call(request)
+        await run.call(PLAN)
+        await run.call(write("a"))
+        await run.call(CARD)
+        done = CallTool(name="todo", arguments={"action": "update", "id": 1, "status": "done"})
+        assert await run.call(done) == [{"id": 1, "title": "a", "status": "done"}]
+        assert await kernel.call(CallTool(name="todo")) == []
+
+
+@pytest.mark.anyio
+async def test_with_no_one_there_a_plan_is_approved_which_grants_nothing(tmp_path):
+    async with (
+        open_kernel(files(tmp_path), plans(), approvals()) as kernel,
+        kernel.open_run() as run,
+    ):
+        assert (await run.call(PLAN))["decision"] == "approved"
+        with pytest.raises(Denied, match="needs approval"):
+            await run.call(write("a"))

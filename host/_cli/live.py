@@ -47,18 +47,20 @@ class LiveDisplay(PlainDisplay):
         self._speech: dict[Node, str] = {}  # What the agent that the user talks to is saying.
         self._last_said = ""
         self._lock = threading.Lock()  # rich redraws from a thread of its own.
-        self._live = Live(
-            console=self._console,
-            get_renderable=self._render,
-            transient=True,
-            refresh_per_second=12,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        self._live: Live | None = None
 
     def show(self, envelopes: list[Envelope[Event]]) -> None:
         super().show(envelopes)
-        if self._tops:
+        if self._tops and self._live is None:
+            # A new one each time: a restarted one would erase as many lines as it last drew.
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._render,
+                transient=True,
+                refresh_per_second=12,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
             self._live.start()
 
     def _render(self) -> RenderableType:
@@ -141,4 +143,6 @@ class LiveDisplay(PlainDisplay):
 
     def close(self) -> None:
         self._end_line()
-        self._live.stop()
+        if self._live is not None:
+            self._live.stop()
+            self._live = None

@@ -116,22 +116,25 @@ class Query:
 async def _events(
     response: httpx.Response, limit: int
 ) -> AsyncIterator[AsyncIterator[ServerSentEvent]]:
-    response.stream = stream = _Capped(response.stream, limit)
+    response.stream = _Capped(response.stream, limit)
     events = EventSource(response).aiter_sse()
     try:
         yield events
     finally:
-        # httpx's nested generators don't close each other. An error from below ends them all.
-        stream.left = -1
-        with contextlib.suppress(ProviderError, httpx.HTTPError):
-            async for _ in events:
-                pass
+        await _unwind(events)
+
+
+async def _unwind(stream: AsyncIterator[Any]) -> None:
+    """httpx's nested generators don't close each other, but a cancelled read ends them all."""
+    with anyio.move_on_after(0), contextlib.suppress(ProviderError, httpx.HTTPError):
+        async for _ in stream:
+            pass
 
 
 @attrs.define
 class _Capped(httpx.AsyncByteStream):
     _stream: Any
-    left: int
+    _left: int
     _chunks: Any = None
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -139,10 +142,10 @@ class _Capped(httpx.AsyncByteStream):
         return self
 
     async def __anext__(self) -> bytes:
-        chunk: bytes = b"" if self.left < 0 else await anext(self._chunks)
-        self.left -= len(chunk)
-        if self.left < 0:
-            await self._chunks.aclose()
+        chunk: bytes = await anext(self._chunks)
+        self._left -= len(chunk)
+        if self._left < 0:
+            await _unwind(self._chunks)
             raise ProviderError("The reply is over max_reply_bytes.")
         return chunk
 

@@ -247,3 +247,9 @@ async def test_a_named_provider_has_its_own_address_and_key(monkeypatch):
                 QueryModel(model="local:qwen:7b", messages=[ChatMessage(role="user", text="Hi")])
             )
     assert server.requests[0].body["model"] == "qwen:7b"
+
+
+async def test_a_reply_past_its_limit_is_refused(serving):
+    async with serving(says(*["x" * 1000] * 300), max_reply_bytes=5000) as (run, _):
+        with pytest.raises(CallFailed, match="max_reply_bytes"):
+            await run.call(HI)

@@ -8,7 +8,7 @@ import anyio
 
 from harness import heading
 
-NAMES = ["bench_bus", "bench_cells", "bench_sessions", "bench_agents"]
+NAMES = ["bench_bus", "bench_cells", "bench_sessions", "bench_agents", "bench_journal"]
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:

@@ -54,6 +54,7 @@ class Bus:
         call_id: str | None = None,
         detail: Any = None,
         promised_in: int | None = None,
+        when: float | None = None,
     ) -> None:
         """Enqueue an event without waiting. `detail` is encoded data for the journal alone.
 
@@ -64,7 +65,7 @@ class Bus:
         if route is None:
             route = self._find_route(event)
         source = feed or self._outside
-        fields = (source.seq + 1, time.time(), source.run_id, call_id, event, source.tags)
+        fields = (source.seq + 1, when or time.time(), source.run_id, call_id, event, source.tags)
         envelope: Envelope[Event] = tuple.__new__(Envelope, fields)
         if self.journal is not None:
             self.journal.add_event(envelope, detail)  # First, for it may refuse the event.

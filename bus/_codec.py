@@ -8,6 +8,7 @@ A dict that uses one of those keys itself takes the ``$dict`` form, so nothing i
 import base64
 import dataclasses
 import enum
+import hashlib
 import json
 import math
 from collections.abc import Mapping, Set
@@ -104,7 +105,13 @@ def _hashable(key: Any) -> Any:
     return tuple(map(_hashable, key)) if type(key) is list else key
 
 
-def canonical(message: BaseModel) -> str:
-    """Return JSON that is the same for equal messages, also after a field with a default is added."""
-    fields = message.__pydantic_serializer__.to_python(message, exclude_defaults=True)
-    return dumps(encode(fields, sort=True))
+def stated(message: BaseModel) -> Any:
+    """A message's fields without their defaults, so that adding such a field changes no identity."""
+    serializer = message.__pydantic_serializer__
+    return serializer.to_python(message, exclude_defaults=True, by_alias=True, round_trip=True)
+
+
+def digest(type_name: str, fields: Any) -> str:
+    """The same for equal requests: a hash of their JSON, with keys and sets sorted."""
+    text = f"{type_name} {dumps(encode(fields, sort=True))}"
+    return hashlib.blake2s(text.encode(), digest_size=16).hexdigest()

@@ -1,16 +1,21 @@
 """The journal's file: its format, and how it is opened. All of this blocks."""
 
 import contextlib
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 _APPLICATION_ID = int.from_bytes(b"CBUS")
 _OPEN_TIMEOUT_S = 3
 _WRITE_TIMEOUT_S = 30
 # A full check reads every page, so damage in a larger file is found only when it is reached.
 _CHECK_UP_TO_BYTES = 4 << 20
+# `executemany` retakes the GIL for each row, which is 40 times slower beside a busy event loop.
+_ROWS_PER_INSERT = 4000
 
 # The format's version is the number of these that were applied. Only ever append one.
 _MIGRATIONS = (
@@ -28,6 +33,18 @@ _MIGRATIONS = (
     ),
 )
 FORMAT_VERSION = len(_MIGRATIONS)
+
+
+class Entry(NamedTuple):
+    """One row. It is an event, or the mark that a call was handed to its handler."""
+
+    run_id: str | None
+    seq: int
+    time: float
+    call_id: str | None
+    type: str
+    data: str
+    detail: str | None
 
 
 class JournalError(Exception):
@@ -119,3 +136,29 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")
     with db:
         yield
+
+
+def in_memory() -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    _prepare(db, Path())
+    return db
+
+
+def insert(db: sqlite3.Connection, entries: list[Entry], writer: str) -> None:
+    """Add entries, and keep the table of runs in step with them."""
+    for start in range(0, len(entries), _ROWS_PER_INSERT):
+        rows = entries[start : start + _ROWS_PER_INSERT]
+        slots = ",".join(["(?,?,?,?,?,?,?)"] * len(rows))
+        db.execute(f"INSERT INTO entries VALUES {slots}", [*chain.from_iterable(rows)])
+    for entry in entries:
+        if entry.detail is None or entry.call_id is not None:
+            continue
+        data, run_id = json.loads(entry.data), entry.run_id
+        if entry.type == "run.started":
+            values = (run_id, entry.time, json.dumps(data["tags"]), writer)
+            db.execute("INSERT INTO runs VALUES (?, ?, NULL, 'running', ?, ?)", values)
+        else:
+            ended, status = (entry.time, data["status"]) if "status" in data else (None, "running")
+            db.execute(
+                "UPDATE runs SET ended = ?, status = ? WHERE id = ?", (ended, status, run_id)
+            )

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -13,10 +13,10 @@ import anyio
 import anyio.to_thread
 
 from ._codec import decode, dumps, encode
-from ._database import JournalError, explained
+from ._database import Entry, JournalError, explained
 from ._mailbox import Signal
 from ._messages import Envelope, Event, UnknownEvent
-from ._records import DISPATCHED, Entry
+from ._records import DISPATCHED
 from ._writer import Writer
 
 T = TypeVar("T")
@@ -120,6 +120,11 @@ class Journal:
     async def _in_thread(self, function: Callable[[], T]) -> T:
         return await anyio.to_thread.run_sync(function, limiter=self._thread)
 
+    async def with_writer(self, job: Callable[[Writer], T]) -> T:
+        """Do a blocking job on the file, between commits."""
+        with explained(self.path):
+            return await self._in_thread(lambda: job(self._writer))
+
     async def read_events(self, run_id: str, *, after: int) -> list[Envelope[Event]]:
         """The next page of a run's events."""
 
@@ -127,14 +132,15 @@ class Journal:
             records = self._writer.records
             with explained(records.path):
                 rows = records.events(run_id, after=after)
-                return [self._envelope(row) for row in islice(rows, _PAGE)]
+                return [as_envelope(row, self._classes) for row in islice(rows, _PAGE)]
 
         await self.flush()
         return await self._in_thread(read)
 
-    def _envelope(self, entry: Entry) -> Envelope[Event]:
-        data = decode(json.loads(entry.data))
-        event: Event = UnknownEvent(type=entry.type, data=data)
-        with contextlib.suppress(KeyError, ValueError):
-            event = self._classes[entry.type].model_validate(data, strict=False)
-        return Envelope(entry.seq, entry.time, entry.run_id, entry.call_id, event)
+
+def as_envelope(entry: Entry, classes: Mapping[str, type[Event]]) -> Envelope[Event]:
+    data = decode(json.loads(entry.data))
+    event: Event = UnknownEvent(type=entry.type, data=data)
+    with contextlib.suppress(KeyError, ValueError):
+        event = classes[entry.type].model_validate(data, strict=False)
+    return Envelope(entry.seq, entry.time, entry.run_id, entry.call_id, event)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 class Message(BaseModel):
     """Data that crosses a boundary: frozen, and refusing fields that it doesn't know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     __type_name__: ClassVar[str]
 
@@ -58,10 +58,17 @@ class RunStarted(Event):
 
     tags: dict[str, str]
     budget: dict[str, float]
+    origin: str | None = None
+    """In a fork, the run that it came from."""
+    forked_at: str | None = None
+
+
+class RunResumed(Event):
+    """A run goes on live. Each call that it left unfinished is announced again, under its old id."""
 
 
 class RunFinished(Event):
-    """The last event of every run."""
+    """The last event of every run, unless it is resumed."""
 
     status: RunStatus
 
@@ -86,6 +93,8 @@ class CallFinished(Event):
     status: CallStatus
     elapsed_s: float
     error: str | None = None
+    charges: dict[str, float] | None = None
+    """What its handler charged, such as tokens."""
 
 
 class EventsMissed(Event):

@@ -2,30 +2,23 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
+import math
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
-from ._database import JournalError, connect, explained
+from ._database import Entry, JournalError, connect, explained
+from ._exports import is_export, load_export
+from ._messages import NO_TAGS
+from ._sharing import restore
 
 DISPATCHED = "call.dispatched"
-
-
-class Entry(NamedTuple):
-    """One row. It is an event, or the mark that a call was handed to its handler."""
-
-    run_id: str | None
-    seq: int
-    time: float
-    call_id: str | None
-    type: str
-    data: str
-    detail: str | None
 
 
 @attrs.frozen
@@ -50,6 +43,12 @@ class CallRecord:
     request_type: str
     request: Any
     digest: str
+    start_seq: int
+    replay: str = "recorded"
+    by_guard: bool = False
+    budget: dict[str, float] | None = None
+    timeout_s: float | None = None
+    changes: Any = None  # The fields that a fork replaced in its request.
     dispatched: bool = False
     status: str = "running"
     elapsed_s: float | None = None
@@ -57,6 +56,10 @@ class CallRecord:
     reply: Any = None
     partial: Any = None
     charges: dict[str, float] = attrs.Factory(dict)
+    cost: dict[str, float] = attrs.Factory(dict)
+    end_seq: int = 0
+    stopped_by: str | None = None  # "self": its own flag, handle or deadline. Or "caller".
+    recovered: bool = False  # Its end was written after a crash.
 
 
 def lease_path(journal: Path, writer: str) -> Path:
@@ -85,19 +88,34 @@ class Records:
     path: Path
     db: sqlite3.Connection
 
-    def runs(self, *, prefix: str = "", limit: int = -1) -> list[RunRecord]:
+    def runs(
+        self,
+        *,
+        prefix: str = "",
+        limit: int | None = None,
+        status: str | None = None,
+        tags: Mapping[str, str] = NO_TAGS,
+        since: float = 0,
+        until: float = math.inf,
+    ) -> list[RunRecord]:
         """Runs, the newest first. One whose process died is "crashed"."""
         rows = self.db.execute(
             "SELECT id, started, ended, status, tags, writer FROM runs"
-            " WHERE substr(id, 1, ?) = ? ORDER BY rowid DESC LIMIT ?",
-            (len(prefix), prefix, limit),
+            " WHERE substr(id, 1, ?) = ? AND started >= ? AND started < ? ORDER BY rowid DESC",
+            (len(prefix), prefix, since, until),
         )
-        found = []
-        for id, started, ended, status, tags, writer in rows:
-            if status == "running" and not is_alive(self.path, writer):
-                status = "crashed"
-            found.append(RunRecord(id, started, ended, status, json.loads(tags)))
-        return found
+        with contextlib.closing(rows):
+            found = (self._run(*row) for row in rows)
+            wanted = (
+                r for r in found if status in (None, r.status) and tags.items() <= r.tags.items()
+            )
+            return list(itertools.islice(wanted, limit))
+
+    def _run(
+        self, id: str, started: float, ended: float, status: str, tags: str, writer: str
+    ) -> RunRecord:
+        died = status == "running" and not is_alive(self.path, writer)
+        return RunRecord(id, started, ended, "crashed" if died else status, json.loads(tags))
 
     def find_run(self, wanted: str) -> RunRecord:
         """The run with this id or unique prefix, or the newest for "last"."""
@@ -128,29 +146,80 @@ class Records:
         row = self.db.execute(f"{query} LIMIT 1", (run_id,)).fetchone()
         return dict(json.loads(row[0])) if row else {}
 
+    def last_seq(self, run_id: str) -> int:
+        query = "SELECT coalesce(max(seq), 0) FROM entries WHERE run_id = ?"
+        return int(self.db.execute(query, (run_id,)).fetchone()[0])
+
+    def inputs(self, run_id: str) -> dict[str, Any]:
+        """The fields of its `RunStarted`, the `root` of its calls' ids, and its plugins' `settings`."""
+        first = next(self.entries(run_id))
+        return dict(json.loads(first.data) | json.loads(first.detail or "{}"))
+
     def calls(self, run_id: str) -> dict[str, CallRecord]:
-        """A run's calls by id, in the order in which they started."""
+        """A run's calls by id, in the order in which they first started."""
+        return self._calls(self.entries(run_id))
+
+    def call(self, run_id: str, wanted: str) -> CallRecord:
+        """The call with this id or unique prefix."""
+        starts = (
+            "SELECT DISTINCT call_id FROM entries WHERE run_id = :run AND type = 'call.started'"
+        )
+        names = {"run": run_id, "id": wanted}
+        rows = self.db.execute(
+            f"{starts} AND substr(call_id, 1, length(:id)) = :id LIMIT 10", names
+        )
+        if len(found := [id for (id,) in rows]) != 1:
+            some = found or [id for (id,) in self.db.execute(f"{starts} LIMIT 10", names)]
+            problem = "More than one call starts with" if found else "There is no call"
+            raise JournalError(
+                f"{problem} {wanted!r} in run {run_id}. Candidates: {', '.join(some)}."
+            )
+        query = "SELECT * FROM entries WHERE run_id = :run AND call_id IN ({}) ORDER BY seq, rowid"
+        names["id"] = found[0]
+        own = [*map(Entry._make, self.db.execute(query.format(":id"), names))]
+        if "shared" in (
+            detail := json.loads(own[0].detail or "{}")
+        ):  # It builds on others like it.
+            alike = f"{starts} AND json_extract(detail, '$.request_type') = :type"
+            rows = self.db.execute(query.format(alike), names | {"type": detail["request_type"]})
+            own = [*map(Entry._make, rows)]
+        return self._calls(own)[found[0]]
+
+    def _calls(self, entries: Iterable[Entry]) -> dict[str, CallRecord]:
         calls: dict[str, CallRecord] = {}
-        for entry in self.entries(run_id):
+        requests: dict[str, Any] = {}
+        for entry in entries:
             if entry.call_id is None or entry.detail is None:
                 continue  # Only the door writes a detail, so no plugin's event passes for a call.
-            data, detail = json.loads(entry.data), json.loads(entry.detail)
-            if entry.type == "call.started":
-                calls[entry.call_id] = CallRecord(**data, **detail, started=entry.time)
-            elif entry.type == DISPATCHED:
-                calls[entry.call_id].dispatched = True
-            elif entry.type == "call.finished":
-                call = calls[entry.call_id]
-                call.status, call.error = data["status"], data["error"]
-                call.elapsed_s = data["elapsed_s"]
-                call.reply, call.partial = detail.get("reply"), detail.get("partial")
-                call.charges = detail.get("charges", {})
+            try:
+                data, detail = json.loads(entry.data), json.loads(entry.detail)
+                if entry.type == "call.started":
+                    restore(detail, requests, entry.call_id)
+                    call = CallRecord(**data, **detail, started=entry.time, start_seq=entry.seq)
+                    if (first := calls.get(entry.call_id)) is not None:  # It was resumed.
+                        call.started, call.start_seq = first.started, first.start_seq
+                        call.dispatched = first.dispatched
+                    calls[entry.call_id] = call
+                elif entry.type == DISPATCHED:
+                    calls[entry.call_id].dispatched = True
+                elif entry.type == "call.finished":
+                    call = calls[entry.call_id]
+                    call.status, call.error, call.end_seq = data["status"], data["error"], entry.seq
+                    call.elapsed_s, call.charges = data["elapsed_s"], data["charges"] or {}
+                    for name, value in detail.items():
+                        setattr(call, name, value)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise JournalError(
+                    f"{self.path} is damaged at event {entry.seq} of run {entry.run_id}."
+                ) from None
         return calls
 
 
 @contextlib.contextmanager
 def read_journal(path: str | os.PathLike[str]) -> Iterator[Records]:
-    """Open a journal for reading, also while others write to it. This blocks."""
+    """Open a journal or an export for reading, also while others write to it. This blocks."""
     path = Path(path)
-    with contextlib.closing(connect(path, write=False)) as db, explained(path):
-        yield Records(path, db)
+    with explained(path):
+        db = load_export(path) if is_export(path) else connect(path, write=False)
+        with contextlib.closing(db):
+            yield Records(path, db)

@@ -2,19 +2,13 @@
 
 import contextlib
 import fcntl
-import json
 import os
-import time
-from itertools import chain
 from pathlib import Path
 
 from ._codec import dumps, encode
-from ._database import connect, explained, transaction
+from ._database import Entry, JournalError, connect, explained, insert, transaction
 from ._messages import CallFinished, Event, RunFinished
-from ._records import Entry, Records, is_alive, lease_path
-
-# `executemany` retakes the GIL for each row, which is 40 times slower beside a busy event loop.
-_ROWS_PER_INSERT = 4000
+from ._records import Records, is_alive, lease_path
 
 
 class Writer:
@@ -33,34 +27,38 @@ class Writer:
     def write(self, entries: list[Entry]) -> None:
         """Commit these entries, durably, all or none."""
         with explained(self._path), transaction(self._db):
-            self._insert(entries)
+            insert(self._db, entries, self._id)
 
-    def _insert(self, entries: list[Entry]) -> None:
-        for start in range(0, len(entries), _ROWS_PER_INSERT):
-            rows = entries[start : start + _ROWS_PER_INSERT]
-            slots = ",".join(["(?,?,?,?,?,?,?)"] * len(rows))
-            self._db.execute(f"INSERT INTO entries VALUES {slots}", [*chain.from_iterable(rows)])
-        for entry in entries:
-            if entry.detail is None or entry.call_id is not None:
-                continue
-            data = json.loads(entry.data)
-            if entry.type == "run.started":
-                self._db.execute(
-                    "INSERT INTO runs VALUES (?, ?, NULL, 'running', ?, ?)",
-                    (entry.run_id, entry.time, dumps(data["tags"]), self._id),
-                )
-            elif entry.type == "run.finished":
-                self._db.execute(
-                    "UPDATE runs SET ended = ?, status = ? WHERE id = ?",
-                    (entry.time, data["status"], entry.run_id),
-                )
+    def claim(self, run_id: str, last_seq: int) -> None:
+        """Become the one writer of a run that is as it was when it was read."""
+        with explained(self._path), transaction(self._db):
+            status = self.records.find_run(run_id).status
+            if status == "running" or self.records.last_seq(run_id) != last_seq:
+                raise JournalError(f"Run {run_id} is being run by another process.")
+            query = "UPDATE runs SET status = 'running', writer = ? WHERE id = ?"
+            self._db.execute(query, (self._id, run_id))
+
+    def release(self, run_id: str, status: str) -> None:
+        """Give up a claim under which nothing was written."""
+        with explained(self._path):
+            self._db.execute("UPDATE runs SET status = ? WHERE id = ?", (status, run_id))
+
+    def delete(self, run_ids: list[str]) -> list[str]:
+        """Remove those of these runs that are not running, and return their ids."""
+        with explained(self._path), transaction(self._db):
+            query = "DELETE FROM runs WHERE id = ? AND status != 'running'"
+            gone = [id for id in run_ids if self._db.execute(query, (id,)).rowcount]
+            self._db.executemany("DELETE FROM entries WHERE run_id = ?", zip(gone))
+        with explained(self._path):
+            self._db.execute("VACUUM")
+        return gone
 
     def _recover(self) -> None:
         with transaction(self._db):
             query = "SELECT id, writer FROM runs WHERE status = 'running'"
             for run_id, writer in self._db.execute(query).fetchall():
                 if not is_alive(self._path, writer):
-                    self._insert(self._missing_ends(run_id))
+                    insert(self._db, self._missing_ends(run_id), self._id)
                     if writer.isalnum():
                         lease_path(self._path, writer).unlink(missing_ok=True)
 
@@ -76,13 +74,15 @@ class Writer:
                     parent_id=call.parent_id,
                     kind=call.kind,
                     name=call.name,
-                    status="uncertain" if call.dispatched else "cancelled",
+                    status="uncertain"
+                    if call.dispatched and call.replay == "recorded"
+                    else "cancelled",
                     elapsed_s=last_seen - call.started,
                     error="The host died before this call ended.",
                 )
                 ends.append((call.call_id, end))
         ends.append((None, RunFinished(status="crashed")))
-        detail = dumps({"recovered_at": time.time()})
+        detail = dumps({"recovered": True})
         return [
             Entry(run_id, n, last_seen, call_id, end.__type_name__, dumps(encode(end)), detail)
             for n, (call_id, end) in enumerate(ends, seq + 1)

@@ -1,17 +1,24 @@
 """Help for testing hosts, plugins and agents."""
 
+import functools
 import inspect
 import json
+import os
+import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from cellbus.kernel import CallFailed, Context, Plugin
 from cellbus.plugins.contracts import ModelReply, QueryModel, TextStreamed, ToolUse
 
-__all__ = ["ScriptedModel", "use"]
+if TYPE_CHECKING:
+    from .recordings import Outcome
+
+__all__ = ["ScriptedModel", "assert_replays", "use"]
 
 Step = str | ToolUse | Sequence[ToolUse] | ModelReply | Exception | Callable[[QueryModel], Any]
 
@@ -53,7 +60,8 @@ class ScriptedModel(Plugin):
         if isinstance(step, Exception):
             raise step
         reply = step if isinstance(step, ModelReply) else _reply(step, request)
-        ctx.charge(tokens=reply.input_tokens + reply.output_tokens)
+        parts = {"input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens}
+        ctx.charge(parts, tokens=sum(parts.values()))
         if reply.text:
             await ctx.publish(TextStreamed(text=reply.text))
         return reply
@@ -68,3 +76,22 @@ def _reply(step: str | ToolUse | Sequence[ToolUse], request: QueryModel) -> Mode
         return ModelReply(tool_uses=uses, output_tokens=10 * len(uses), **tokens)
     data = None if request.output_schema is None else json.loads(step)
     return ModelReply(text=step, data=data, output_tokens=len(step) // 4 + 1, **tokens)
+
+
+def assert_replays(
+    run: str | os.PathLike[str] | list[str], *plugins: Plugin, **options: Any
+) -> "Outcome":
+    """Replay a run, an export or an export's lines, and fail with the diff if it diverges.
+
+    This is for plain tests. In an async one, use `cellbus.recordings.replay`.
+    """
+    from .recordings import replay
+
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(run, list):
+            lines, run = run, Path(folder, "run.jsonl")
+            run.write_text("\n".join(lines), encoding="utf-8")
+        outcome = anyio.run(functools.partial(replay, run, *plugins, **options))
+    if outcome.divergence is not None:
+        raise AssertionError(outcome.error)
+    return outcome

@@ -16,6 +16,7 @@ from ._errors import (
 )
 from ._kernel import Kernel, open_kernel
 from ._lifetimes import PluginFailed
+from ._playback import Divergence, Recorded, Supplied
 from ._plugin import Plugin, is_context
 from ._request import Effect, Request
 from ._run import CallHandle, Run
@@ -32,6 +33,7 @@ __all__ = [
     "CancelFlag",
     "Context",
     "Denied",
+    "Divergence",
     "Effect",
     "HandlerInfo",
     "Kernel",
@@ -42,8 +44,10 @@ __all__ = [
     "PluginError",
     "PluginFailed",
     "ReadClock",
+    "Recorded",
     "Request",
     "Run",
+    "Supplied",
     "ThreadAbandoned",
     "describe",
     "is_context",

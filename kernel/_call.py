@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -11,6 +12,7 @@ from ._budget import Budget
 from ._request import Request
 
 if TYPE_CHECKING:
+    from ._playback import Recorded
     from ._registry import Route
 
 
@@ -22,12 +24,15 @@ class Node:
     budgets: tuple[Budget, ...]
     children: set["Call"] = attrs.field(factory=set, init=False)
     children_waiting: int = attrs.field(default=0, init=False)
+    guarding: bool = attrs.field(default=False, init=False)  # Its guards are being asked.
     _seen: dict[str, int] = attrs.field(factory=dict, init=False)
 
-    def name_child(self, digest: str) -> str:
-        """A call is known by its parent, its request, and how many equal ones came before it."""
+    def name_child(self, digest: str) -> tuple[str, int]:
+        """A call is known by its parent, its request, and its place among the equal ones."""
         count = self._seen[digest] = self._seen.get(digest, 0) + 1
-        return hashlib.blake2s(f"{self.id}{digest}{count}".encode(), digest_size=8).hexdigest()
+        return hashlib.blake2s(
+            f"{self.id}{digest}{count}".encode(), digest_size=8
+        ).hexdigest(), count
 
     def review_waiting(self) -> None:
         pass
@@ -44,6 +49,11 @@ class Call(Node):
     began: float
     scope: anyio.CancelScope
     route: "Route | None" = None
+    detail: dict[str, Any] | None = None  # For the journal, until it is announced.
+    recorded: "Recorded | None" = None
+    changes: dict[str, Any] | None = None
+    cost: Mapping[str, float] | None = None
+    stopped_by: str | None = None
     epoch: int = 0
     cancel_reason: str | None = None
     partial: Any = None

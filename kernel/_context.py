@@ -18,6 +18,7 @@ from ._threads import CancelFlag
 
 if TYPE_CHECKING:
     from ._kernel import Kernel
+    from ._playback import Recorded
     from ._registry import Loaded
     from ._run import CallHandle, Run
 
@@ -85,6 +86,16 @@ class Context:
     @property
     def call_id(self) -> str:
         return self._current.id
+
+    @property
+    def recorded(self) -> "Recorded | None":
+        """In a rerun handler, the recorded call that this one repeats, if it does."""
+        return self._current.recorded
+
+    @property
+    def envelope(self) -> Envelope[Event] | None:
+        """In a subscriber, that of the event."""
+        return self._heard
 
     @property
     def effect(self) -> Effect:
@@ -165,7 +176,8 @@ class Context:
 
     async def publish(self, event: Event) -> None:
         """Publish an event in this run and call, or outside any once the run has ended."""
-        await self._kernel._bus.publish(event, *self._place())
+        if self._run is None or not self._run._door.silent:
+            await self._kernel._bus.publish(event, *self._place())
 
     def _place(self) -> tuple[Feed | None, str | None]:
         if self._run is None or self._run._door.feed.ended:

@@ -1,11 +1,10 @@
 """The door that every call passes.
 
 identity -> CallStarted
-    -> under cancel scope and deadline { guards -> budget -> dispatched -> handler }
+    -> under cancel scope and deadline { recorded? -> guards -> budget -> dispatched -> handler }
     -> CallFinished
 """
 
-import hashlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,18 @@ import anyio
 import attrs
 from pydantic import ValidationError
 
-from cellbus.bus import CallFinished, CallStarted, Feed, JournalError, Signal, canonical, encode
+from cellbus.bus import (
+    CallFinished,
+    CallStarted,
+    Feed,
+    JournalError,
+    RunResumed,
+    Sharer,
+    Signal,
+    digest,
+    encode,
+    stated,
+)
 
 from ._budget import Budget
 from ._call import Call, Node
@@ -27,6 +37,8 @@ from ._errors import (
     describe,
     sole,
 )
+from ._playback import LIVE, RERUN, Playback
+from ._recording import Part
 from ._registry import Route
 from ._request import Request, snapshot
 from ._threads import CancelFlag
@@ -47,6 +59,9 @@ class Door:
     open_calls: dict[Call, None] = attrs.Factory(dict)  # In the order in which they started.
     call_ended: Signal = attrs.Factory(Signal)
     shut: bool = False
+    playback: Playback | None = None
+    silent: bool = False  # While a resumed run repeats what its journal already has.
+    _sharer: Sharer = attrs.Factory(Sharer)
     _last_delivery: anyio.Event | None = None
 
     def admit(
@@ -56,6 +71,7 @@ class Door:
         timeout_s: float | None,
         budget: Mapping[str, float] | None,
         background: bool = False,
+        part: Part | None = None,
     ) -> Call:
         """Give a call its identity, and announce it. This doesn't yield, so ids follow the code."""
         if not isinstance(request, Request):
@@ -66,27 +82,38 @@ class Door:
             raise CallCancelled("The run is closed." if self.shut else "The caller has ended.")
         budgets = (*parent.budgets, Budget(budget)) if budget else parent.budgets
         request, backend = snapshot(request), self.kernel._backend
-        traits, type_name, bus = request.__traits__, request.__type_name__, self.kernel._bus
-        text = f"{type_name} {canonical(request)}"
-        digest = hashlib.blake2s(text.encode(), digest_size=16).hexdigest()
+        traits, fields = request.__traits__, stated(request)
+        # A guard's calls are counted apart, since replay leaves them out.
+        key = "guard " * parent.guarding + digest(request.__type_name__, fields)
+        call_id, count = parent.name_child(key := part.record.digest if part else key)
         target = getattr(request, traits.target) if traits.target else None
         kind = traits.kind or "request"
         name = type(request).__name__ if target is None else str(target)
-        call_id, now = parent.name_child(digest), backend.current_time()
-        scope = backend.create_cancel_scope()
+        if self.playback is not None:
+            parent_id = parent.id if isinstance(parent, Call) else None
+            part = part or self.playback.recording.by_identity.get((parent_id, key, count))
+            if part is not None:
+                call_id, kind, name = part.id, part.record.kind, part.record.name
+        now, scope = backend.current_time(), backend.create_cancel_scope()
         call = Call(call_id, budgets, parent, request, target, kind, name, background, now, scope)
-        detail = None
-        if bus.journal is not None:
-            detail = {"request_type": type_name, "request": encode(request), "digest": digest}
-        started = CallStarted(
-            call_id=call_id,
-            parent_id=call.parent_id,
-            kind=kind,
-            name=name,
-            summary=request.call_summary(),
-        )
-        bus.post(started, self.feed, call_id, detail)
-        call.epoch = bus.epoch
+        if self.kernel._bus.journal is not None:
+            given = {
+                "by_guard": parent.guarding,
+                "budget": budget and dict(budget),
+                "timeout_s": timeout_s,
+            }
+            call.detail = {
+                "request_type": request.__type_name__,
+                "request": encode(fields),
+                "digest": key,
+            }
+            call.detail |= {name: value for name, value in given.items() if value}
+        if self.playback is not None:
+            self.playback.admitted(call, part)
+            if part is not None and not part.reopened:
+                timeout_s = None  # If it timed out, the recording says so.
+        if not self.silent:
+            self._announce(call)
         self.open_calls[call] = None
         parent.children.add(call)
         if timeout_s is not None:
@@ -97,19 +124,48 @@ class Door:
             parent.review_waiting()
         return call
 
+    def _announce(self, call: Call) -> None:
+        detail, call.detail = call.detail, None
+        if detail is not None:
+            route = self.kernel._registry.find(call.request, call.target)
+            if route is not None and route.handler.replay == "rerun":
+                detail["replay"] = "rerun"
+            if call.changes:
+                detail["changes"] = encode(call.changes)
+            detail = self._sharer.shorten(call.id, detail)
+        started = CallStarted(
+            call_id=call.id,
+            parent_id=call.parent_id,
+            kind=call.kind,
+            name=call.name,
+            summary=call.request.call_summary(),
+        )
+        self.kernel._bus.post(started, self.feed, call.id, detail)
+        call.epoch = self.kernel._bus.epoch
+
+    def break_silence(self) -> None:
+        self.silent = False
+        self.kernel._bus.post(RunResumed(), self.feed, None, {})
+        for call in self.open_calls:
+            self._announce(call)
+
     async def perform(self, call: Call, flag: CancelFlag | None, timeout_s: float | None) -> Any:
         """Take an admitted call to its end, in the current task."""
         reply = error = None
         try:
-            with call.scope:
-                reply = await (self._answer(call) if flag is None else self._watch(call, flag))
-            if call.scope.cancelled_caught:
-                error = self._stopped(call, timeout_s)
-        except BaseException as raised:
-            if not isinstance(raised, (Exception, SystemExit)):
-                self.finish(call, None, CallCancelled(call.cancel_reason or "Its caller stopped."))
-                raise
-            error = self._failed(call, raised)
+            try:
+                with call.scope:
+                    reply = await (self._answer(call) if flag is None else self._watch(call, flag))
+                if call.scope.cancelled_caught:
+                    call.stopped_by, error = "self", self._stopped(call, timeout_s)
+            except (Exception, SystemExit) as raised:
+                error = self._failed(call, raised)
+            if self.playback is not None:
+                reply, error = await self.playback.conclude(call, reply, error)
+        except BaseException:
+            call.stopped_by = "caller" if call.parent_id else "self"
+            self.finish(call, None, CallCancelled(call.cancel_reason or "Its caller stopped."))
+            raise
         error = self.finish(call, reply, error)
         if call.durable or self._last_delivery is not None:
             await self._deliver_in_turn(call)
@@ -134,26 +190,33 @@ class Door:
 
     async def _answer(self, call: Call) -> Any:
         bus, registry, traits = self.kernel._bus, self.kernel._registry, call.request.__traits__
+        verdict = LIVE if self.playback is None else await self.playback.consult(call)
+        if verdict is not LIVE and verdict is not RERUN:
+            return verdict
         bus.credit -= 1
-        if bus.credit <= 0:
+        if bus.credit <= 0 and verdict is LIVE:
             await bus.pace(CallStarted, CallFinished)
-        await self.kernel._backend.checkpoint_if_cancelled()
+        if verdict is LIVE:
+            await self.kernel._backend.checkpoint_if_cancelled()
         route = call.route = registry.route(call.request, call.target)
         route.plugin.hold(call)
         try:
-            if registry.guards:
+            if verdict is LIVE and registry.guards:
                 await self._ask_guards(call, route)
-            if call.budgets and traits.cost:
+            if verdict is LIVE and call.budgets and traits.cost:
                 for budget in call.budgets:
                     budget.check(traits.cost)
                 for budget in call.budgets:
                     budget.charge(traits.cost)
-            if bus.journal is not None:
+            call.cost = traits.cost
+            if verdict is LIVE and bus.journal is not None:
                 if bus.journal.failure is not None:
                     raise JournalError(bus.journal.failure)
-                if route.handler.effect != "read" and route.handler.replay == "recorded":
-                    call.durable = True
+                reruns = route.handler.replay == "rerun"
+                call.durable = not reruns and route.handler.effect != "read"
+                if call.durable or reruns:
                     bus.journal.add_dispatch(self.run.id, self.feed.seq, call.id)
+                if call.durable:
                     await bus.journal.flush()
             ctx = Context(self.kernel, route.plugin, self.run, call)
             reply = await route.handler.hook(ctx, call.request)
@@ -178,6 +241,7 @@ class Door:
             if (trouble := plugin.trouble) is not None:
                 raise Denied(f"The guard {guard.hook.name} can't decide: its plugin {trouble}.")
             plugin.hold(call)
+            call.guarding = True
             try:
                 ctx = Context(self.kernel, plugin, self.run, call)
                 verdict = await guard.hook(ctx, snapshot(shown))
@@ -187,6 +251,7 @@ class Door:
                 reason = f"The guard {guard.hook.name} failed, so it refuses. {describe(error)}"
                 raise Denied(reason) from error
             finally:
+                call.guarding = False
                 plugin.release(call)
             if verdict is False:
                 raise Denied(f"The guard {guard.hook.name} refused.")
@@ -205,7 +270,7 @@ class Door:
         if (
             isinstance(error, CallError)
             and error.call_id is None
-            and not isinstance(error, (CallCancelled, CallTimeout))
+            and (error.is_recorded or not isinstance(error, (CallCancelled, CallTimeout)))
         ):
             return error
         failure = CallFailed(describe(error))
@@ -220,14 +285,16 @@ class Door:
         if error is not None and error.partial is None:
             error.partial = call.partial
         if self.kernel._bus.journal is not None:
-            detail = {"charges": call.charges} if call.charges else {}
+            detail = {"stopped_by": call.stopped_by} if call.stopped_by else {}
+            if call.budgets and call.cost:
+                detail["cost"] = dict(call.cost)
             try:
                 key, value = ("reply", reply) if error is None else ("partial", error.partial)
                 detail[key] = encode(value)
             except Exception as problem:
                 error = error or CallFailed(f"The reply can't be journaled. {describe(problem)}")
         if error is not None:
-            error.call_id = call.id
+            error.call_id, error.is_recorded = call.id, False
         call.finished = True
         del self.open_calls[call]
         call.parent.children.remove(call)
@@ -246,8 +313,12 @@ class Door:
             status="ok" if error is None else error.status,
             elapsed_s=self.kernel._backend.current_time() - call.began,
             error=None if error is None else str(error),
+            charges=call.charges,
         )
-        self.kernel._bus.post(finished, self.feed, call.id, detail, call.epoch)
+        if not self.silent:
+            self.kernel._bus.post(finished, self.feed, call.id, detail, call.epoch)
+        if self.playback is not None:
+            self.playback.ended(call)
         self.call_ended.notify()
         return error
 

@@ -16,6 +16,7 @@ class CallError(Exception):
 
     status: ClassVar[CallStatus] = "failed"
     call_id: str | None = None  # Set by the door.
+    is_recorded = False  # It comes from a journal.
 
     def __init__(self, message: str = "", *, partial: Any = None) -> None:
         super().__init__(message)

@@ -111,8 +111,13 @@ class Kernel:
 
     def _new_run(self, tags: Mapping[str, str] | None, budget: Mapping[str, float] | None) -> Run:
         self._check_open()
-        run = Run(self, tags, budget)
-        self._runs[run.id] = run
+        started, id = (
+            RunStarted(tags=dict(tags or {}), budget=dict(budget or {})),
+            os.urandom(6).hex(),
+        )
+        run = Run(self, started, id, root=id, seq=0)
+        inputs = self._bus.journal and {"root": id, "settings": self._registry.inputs()}
+        self._bus.post(started, run._door.feed, None, inputs)
         return run
 
     def _check_open(self) -> None:
@@ -127,7 +132,7 @@ class Kernel:
         async with anyio.create_task_group() as closers:
             for run in self._runs.values():
                 closers.start_soon(close, run)
-                run._cancel_calls("The kernel was closed.")
+                run.cancel("The kernel was closed.")
 
     async def _close(self) -> None:
         lifetimes, plugins = self._lifetimes, self._registry.plugins

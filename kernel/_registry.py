@@ -1,5 +1,6 @@
 """Which plugins are loaded, and which function answers or guards what. None of this waits."""
 
+import contextlib
 import difflib
 import graphlib
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from typing import Any
 import anyio
 import attrs
 
-from cellbus.bus import Mailbox, Signal
+from cellbus.bus import Mailbox, Signal, encode
 
 from ._call import Call
 from ._errors import NoHandler, PluginError
@@ -80,9 +81,23 @@ class Registry:
         self.routes = {key: route for each in working for key, route in each.routes.items()}
         self.guards = tuple((each, guard) for each in loaded for guard in each.definition._guards)
 
+    def inputs(self) -> dict[str, Any]:
+        """For the journal: each plugin's name and, if it has a handler that replay runs, its settings."""
+
+        def settings(plugin: Plugin) -> Any:
+            with contextlib.suppress(TypeError):
+                if any(each.replay == "rerun" for each in plugin._handlers.values()):
+                    return encode(plugin.settings)
+            return None
+
+        return {name: settings(each.definition) for name, each in self.plugins.items()}
+
+    def find(self, request: Request[Any], target: str | None) -> Route | None:
+        return self.routes.get((type(request), target)) or self.routes.get((type(request), None))
+
     def route(self, request: Request[Any], target: str | None) -> Route:
         cls = type(request)
-        if found := self.routes.get((cls, target)) or self.routes.get((cls, None)):
+        if found := self.find(request, target):
             return found
         for name, each in self.plugins.items():
             if (cls, target) in each.routes or (cls, None) in each.routes:

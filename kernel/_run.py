@@ -1,7 +1,6 @@
 """Runs: one job or one conversation, and all that belongs to it."""
 
 import logging
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic
@@ -14,6 +13,7 @@ from ._budget import Budget
 from ._call import Call, Node
 from ._door import Door
 from ._errors import CallCancelled, CallError
+from ._recording import Part
 from ._request import Reply, Request
 from ._threads import CancelFlag
 
@@ -62,18 +62,15 @@ class CallHandle(Generic[Reply]):
 class Run:
     """Owns its calls, its budget and whatever plugins keep for it. Any task may use or close it."""
 
-    def __init__(
-        self, kernel: "Kernel", tags: Mapping[str, str] | None, budget: Mapping[str, float] | None
-    ) -> None:
-        budgets = (Budget(budget),) if budget else ()
-        started = RunStarted(tags=dict(tags or {}), budget=dict(budget or {}))
-        self.id = os.urandom(6).hex()
+    def __init__(self, kernel: "Kernel", started: RunStarted, id: str, root: str, seq: int) -> None:
+        self.id = id
         self.tags: Mapping[str, str] = MappingProxyType(dict(started.tags))
         self._kernel = kernel
-        self._door = Door(kernel, self, Feed(self.id, self.tags), Node(self.id, budgets))
+        budgets = (Budget(started.budget),) if started.budget else ()
+        self._door = Door(kernel, self, Feed(id, self.tags, seq), Node(root, budgets))
         self._states: dict[object, Any] = {}
         self._clean_ups: list[Callable[[], Awaitable[object]]] = []
-        kernel._bus.post(started, self._door.feed, None, {})
+        kernel._runs[id] = self
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
@@ -115,8 +112,9 @@ class Run:
         budget: Mapping[str, float] | None,
         *,
         last: bool = False,
+        part: Part | None = None,
     ) -> CallHandle[Reply]:
-        call = self._door.admit(parent, request, timeout_s, budget, background=True)
+        call = self._door.admit(parent, request, timeout_s, budget, True, part)
         handle: CallHandle[Reply] = CallHandle(call)
 
         async def perform() -> None:
@@ -151,7 +149,10 @@ class Run:
         """Cancel the run's calls, wait a bounded time for them, and release all that it holds."""
         await self._close("ok")
 
-    def _cancel_calls(self, reason: str) -> None:
+    def cancel(self, reason: str = "The run's calls were cancelled.") -> None:
+        """Cancel the calls that are open now. The run stays open, with its sessions."""
+        if self._door.playback is not None:
+            self._door.playback.halt()
         for call in self._door.open_calls:
             call.cancel(reason)
 
@@ -162,7 +163,7 @@ class Run:
                 await door.feed.grew.wait()
             return
         door.shut = True
-        self._cancel_calls("The run was closed.")
+        self.cancel("The run was closed.")
         try:
             if door.open_calls:
                 with anyio.move_on_after(kernel._close_timeout_s, shield=True):
@@ -176,8 +177,11 @@ class Run:
                         logging.getLogger("cellbus").exception("Closing run %s failed.", self.id)
         finally:
             for call in reversed(list(door.open_calls)):
+                call.stopped_by = "self"
                 door.finish(call, None, CallCancelled("The run closed before its handler stopped."))
-            kernel._bus.post(RunFinished(status=status), door.feed, None, {})
+            if not door.silent:
+                kernel._bus.post(RunFinished(status=status), door.feed, None, {})
+            door.feed.grew.notify()
             door.feed.ended = True
             del kernel._runs[self.id]
         if kernel._bus.journal is not None:

@@ -41,8 +41,10 @@ class Pool:
         return session
 
     async def close(self, session: Session) -> None:
-        await session.aclose()
-        self._sessions.discard(session)
+        """Close a session, if it is one of this pool's."""
+        if session in self._sessions:
+            await session.aclose()
+            self._sessions.discard(session)
 
     async def _keep_a_spare(self) -> None:
         while True:
@@ -77,13 +79,16 @@ class Pool:
 
 
 @contextlib.asynccontextmanager
-async def open_pool(options: Options, hidden: Sequence[Path] = ()) -> AsyncIterator[Pool]:
+async def open_pool(
+    options: Options, hidden: Sequence[Path] = (), *, spare: bool = True
+) -> AsyncIterator[Pool]:
     """Leaving the block ends every process that the pool started. No grant reaches `hidden` files."""
     async with anyio.create_task_group() as tasks:
         pool = Pool(options, hidden, tasks)
         try:
             async with anyio.create_task_group() as spares:
-                spares.start_soon(pool._keep_a_spare)
+                if spare:
+                    spares.start_soon(pool._keep_a_spare)
                 yield pool
                 spares.cancel_scope.cancel()
         finally:

@@ -12,6 +12,7 @@ import anyio
 
 import cellbus
 from cellbus import CallFinished, CallStarted, Event, Plugin, Request, RunCell, tool
+from cellbus.bus import read_journal
 from cellbus.plugins.cells import cells
 
 ROOT = Path(__file__).parent.parent
@@ -27,10 +28,10 @@ class Job(Request[Any], target="name"):
     data: Any = None
 
 
-def jobs(plugin_name="jobs", /, effect="read", **handlers):
+def jobs(plugin_name="jobs", /, effect="read", replay="recorded", **handlers):
     plugin = Plugin(plugin_name)
     for name, handler in handlers.items():
-        plugin.handle(Job, target=name, effect=effect)(handler)
+        plugin.handle(Job, target=name, effect=effect, replay=replay)(handler)
     return plugin
 
 
@@ -162,3 +163,25 @@ async def eventually(condition, within_s=10):
 def results(model):
     """The tools' results, as a scripted model last saw them."""
     return [message.text for message in model.requests[-1].messages if message.role == "tool"]
+
+
+async def record(request, *plugins, cancel_at=None, budget=None, **options):
+    """Make one call in a host whose journal is j.db, or cancel it once a call of that name waits."""
+    options = {"journal": "j.db", "autonomy": "full"} | options
+    with contextlib.suppress(cellbus.CallCancelled):
+        async with (
+            cellbus.open_host(*plugins, **options) as kernel,
+            kernel.open_run(budget=budget) as run,
+        ):
+            async with run.events() as events:
+                handle = run.start(request)
+                if cancel_at is not None:
+                    await until(events, CallStarted, name=cancel_at)
+                    await anyio.wait_all_tasks_blocked()
+                    handle.cancel()
+            return await handle.result()
+
+
+def calls_of(run="last"):
+    with read_journal("j.db") as journal:
+        return list(journal.calls(journal.find_run(run).id).values())

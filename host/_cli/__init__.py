@@ -43,6 +43,20 @@ _sandbox = _together(
     click.option("--unconfined", is_flag=True, help="Give cells all of your own access."),
     click.option("--keep-files", metavar="DIR", help="Copy the files that cells write to here."),
 )
+_starting = _together(
+    click.option("--context", type=_PATH, metavar="FILE", help="Text for cells, as `context`."),
+    click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Label the run."),
+)
+_going_on = _together(
+    click.option("--retry", multiple=True, metavar="CALL", help="Make an uncertain call again."),
+    click.option("--fail", multiple=True, metavar="CALL", help="Let an uncertain call fail."),
+    click.option(
+        "--supply", multiple=True, nargs=2, metavar="CALL JSON", help="Give one its result."
+    ),
+    click.option(
+        "--inexact", is_flag=True, help="Go on even if a session can't be rebuilt exactly."
+    ),
+)
 _running = _together(
     click.option(
         "--plugin",
@@ -58,7 +72,6 @@ _running = _together(
         type=click.Choice(["read-only", "supervised", "full"]),
         help="Refuse, ask about or allow tools that write. [supervised]",
     ),
-    click.option("--context", type=_PATH, metavar="FILE", help="Text for cells, as `context`."),
     click.option("--quiet", "-q", is_flag=True, help="Print output and the result, but no calls."),
     _sandbox,
     _common,
@@ -70,7 +83,7 @@ _running = _together(
 def main() -> None:
     """Run Python cells and agents that you can watch and stop, and look back at their runs.
 
-    Exit status: 0 done, 1 the run failed, 2 bad usage or configuration, 130 cancelled.
+    Exit status: 0 done, 1 the run failed or diverged, 2 bad usage or configuration, 130 cancelled.
     """
 
 
@@ -82,6 +95,7 @@ def main() -> None:
     metavar="SECONDS",
     help="Each cell's time limit. [300]",
 )
+@_starting
 @_running
 def run(**flags: Any) -> None:
     """Run a script. Lines that start with "# %%" split it into cells.
@@ -104,6 +118,7 @@ _agent = click.option(
 @main.command()
 @click.argument("prompt")
 @_agent
+@_starting
 @_running
 def ask(**flags: Any) -> None:
     """Give an agent one task, and wait for its answer. A PROMPT of "-" is read from stdin."""
@@ -114,6 +129,7 @@ def ask(**flags: Any) -> None:
 
 @main.command()
 @_agent
+@_starting
 @_running
 def chat(**flags: Any) -> None:
     """Talk with an agent. Ctrl-C stops a turn, and Ctrl-D leaves."""
@@ -124,6 +140,11 @@ def chat(**flags: Any) -> None:
 
 @main.command()
 @click.option("--limit", type=click.IntRange(1), default=50, help="How many to list. [50]")
+@click.option("--status", type=click.Choice(["running", "ok", "failed", "cancelled", "crashed"]))
+@click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE")
+@click.option("--since", metavar="TIME", help="Such as 2026-03-01, or 7d for a week ago.")
+@click.option("--until", metavar="TIME")
+@click.option("--prune", is_flag=True, help="Delete all that match. It needs --until.")
 @_common
 def runs(**flags: Any) -> None:
     """List the journal's runs, the newest first."""
@@ -134,10 +155,11 @@ def runs(**flags: Any) -> None:
 
 @main.command()
 @click.argument("run")
+@click.argument("call", required=False)
 @click.option("--all", "expand", is_flag=True, help="List every call of a big batch.")
 @_common
 def show(**flags: Any) -> None:
-    """Show a run's calls. RUN is an id, a unique prefix, or "last"."""
+    """Show a run's calls, or one in full. RUN is an id, a prefix, "last" or an export."""
     from .history import show_run
 
     show_run(**flags)
@@ -151,3 +173,80 @@ def doctor(**flags: Any) -> None:
     from .doctor import examine
 
     examine(**flags)
+
+
+@main.command()
+@click.argument("run")
+@click.option("--current", is_flag=True, help="Use today's script, prompts and agents.")
+@click.option("--break-at", metavar="CALL", help="Stop there, with a prompt in the cell's session.")
+@_running
+def replay(**flags: Any) -> None:
+    """Run a recording's cells and agents again, offline. Everything else is answered from it."""
+    from .replaying import replay_run
+
+    replay_run(**flags)
+
+
+@main.command()
+@click.argument("run")
+@_going_on
+@_running
+def resume(**flags: Any) -> None:
+    """Go on with a run that was killed or cancelled, or with a chat."""
+    from .replaying import resume_run
+
+    resume_run(**flags)
+
+
+@main.command()
+@click.argument("run")
+@click.option("--at", required=True, metavar="CALL", help="The first call to go differently.")
+@click.option("--result", metavar="JSON", help="Give it this result, in place of making it.")
+@click.option("--prompt", help="Give it this prompt, if it is an agent's or a model's.")
+@_going_on
+@_running
+def fork(**flags: Any) -> None:
+    """Make a new run that shares a run's past up to a call, and goes on live."""
+    from .replaying import fork_run
+
+    fork_run(**flags)
+
+
+@main.command()
+@click.argument("run")
+@click.option(
+    "--output", "-o", type=_PATH, metavar="FILE", help="A new file. [named after the run]"
+)
+@click.option("--html", "format", flag_value="html", help="Write a page with its timeline.")
+@click.option("--pytest", "format", flag_value="pytest", help="Write a test that replays it.")
+@_common
+def export(**flags: Any) -> None:
+    """Write a run to one file, with secrets redacted. Other commands take that file as RUN."""
+    from .replaying import export_run
+
+    export_run(**flags)
+
+
+_port = click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. [any]")
+
+
+@main.command()
+@click.argument("run", required=False)
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+@_port
+@_common
+def view(**flags: Any) -> None:
+    """Open the journal's runs on a timeline, in your browser."""
+    from .serving import view_runs
+
+    view_runs(**flags)
+
+
+@main.command()
+@_port
+@_running
+def serve(**flags: Any) -> None:
+    """Serve cells, agents and the timeline over HTTP. CELLBUS_TOKEN sets the token."""
+    from .serving import serve_host
+
+    serve_host(**flags)

@@ -23,7 +23,7 @@ from .run import Job, prepared
 def converse(agent: str, **flags: Any) -> None:
     with prepared(**flags) as job:
         job.check_agent(agent)
-        job.do(Chat(job, agent).hold)
+        job.do(Chat(job, agent).hold, tags={"command": "chat"})
 
 
 @attrs.define
@@ -36,10 +36,12 @@ class Chat:
     _editor: Any = None
     _draft: str = ""
 
-    async def hold(self, run: Run) -> AgentReply | None:
+    async def hold(self, run: Run, last: AgentReply | None = None) -> AgentReply | None:
+        """`last` is the latest reply of a conversation that is being resumed."""
         screen, context = self.job.screen, self.job.context
         wake = loop_caller()
         screen.leave._watchers.append(lambda: wake(screen.wanted.notify))
+        await self._show(run, last, None)
         with contextlib.suppress(EOFError):
             while not screen.leave.cancelled:
                 screen.stop = CancelFlag()
@@ -64,6 +66,9 @@ class Chat:
             reply, problem = await turn.result(), None
         except CallError as error:
             reply, problem = None, "Stopped." if isinstance(error, CallCancelled) else str(error)
+        await self._show(run, reply, problem)
+
+    async def _show(self, run: Run, reply: AgentReply | None, problem: str | None) -> None:
         async with self.job.screen.take():
             if problem is not None:
                 click.echo(text.harmless(problem), err=True)
@@ -107,12 +112,16 @@ class Chat:
         with anyio.CancelScope() as scope:
             wake = loop_caller()
             self.job.screen.stop._watchers.append(lambda: wake(scope.cancel))
-            line = await Threads("stdin", 1).run(_line, lambda _: None)
+            line = await read_piped_line()
         if scope.cancelled_caught:
             self.job.screen.leave.cancel()
         elif not line:
             raise EOFError
         return line
+
+
+async def read_piped_line() -> str:
+    return await Threads("stdin", 1).run(_line, lambda _: None)
 
 
 def _line() -> str:

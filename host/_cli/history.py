@@ -1,58 +1,85 @@
 """Commands that look at recorded runs."""
 
+import contextlib
 import json
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import attrs
 import click
 
-from cellbus.bus import CallRecord, Records, RunRecord, decode, dumps, read_journal
+from cellbus.bus import CallRecord, Records, RunRecord, Writer, decode, dumps, read_journal
 from cellbus.plugins.contracts import AgentReply
 
+from .._sources import open_source
+from .._viewer import run_row
 from . import inputs, text
 from .displays import event_line, last_line
 from .tree import Node, draw, plain
 
 
-def _journal(flags: dict[str, Any]) -> Path:
-    if (path := inputs.configure(**flags).journal_path) is None:
-        raise inputs.BadInput("The journal is turned off. Name one with --journal.")
-    return path
-
-
-def list_runs(limit: int, as_json: bool, **flags: Any) -> None:
+def list_runs(
+    limit: int,
+    status: str | None,
+    tags: Sequence[str],
+    since: str | None,
+    until: str | None,
+    prune: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    if prune and until is None:
+        raise inputs.BadInput("Say which runs are old: --prune --until 30d.")
+    times = {key: inputs.moment(when) for key, when in (("since", since), ("until", until)) if when}
     with inputs.one_line_errors():
-        path = _journal(flags)
+        if (path := inputs.configure(**flags).journal_path) is None:
+            raise inputs.BadInput("The journal is turned off. Name one with --journal.")
         if flags["journal"] is None and not path.exists():
             click.echo("No runs yet in this workspace.", err=True)
             return
         with read_journal(path) as journal:
-            for run in journal.runs(limit=limit):
-                first = journal.first_call(run.id)
-                title = " ".join(
-                    filter(None, (first.get(key) for key in ("kind", "name", "summary")))
-                )
-                if as_json:
-                    click.echo(dumps({"run": run.id, **attrs.asdict(run), "title": title}))
-                else:
-                    click.echo(f"{_heading(run)}  {text.line(title, 80)}".rstrip())
+            wanted: dict[str, Any] = {"status": status, "tags": inputs.pairs(tags), **times}
+            rows = [
+                (run, run_row(journal, run))
+                for run in journal.runs(limit=None if prune else limit, **wanted)
+            ]
+        if prune:
+            with contextlib.closing(Writer(path)) as writer:
+                gone = set(writer.delete([run.id for run, _ in rows]))
+            rows = [(run, row) for run, row in rows if run.id in gone]
+            click.echo(f"Deleted {len(rows)} runs.", err=True)
+    for run, row in rows:
+        click.echo(
+            dumps(row)
+            if as_json
+            else f"{_heading(run, row['origin'])}  {text.line(row['title'], 80)}"
+        )
 
 
-def _heading(run: RunRecord) -> str:
+def _heading(run: RunRecord, origin: str | None) -> str:
     when = datetime.fromtimestamp(run.started).strftime("%Y-%m-%d %H:%M:%S")
     took = "" if run.ended is None else text.duration(run.ended - run.started)
     tags = "".join(f"  {text.line(f'{key}={value}')}" for key, value in run.tags.items())
-    return f"{run.id}  {when}  {run.status:<9} {took:>8}{tags}"
+    return f"{run.id}  {when}  {run.status:<9} {took:>8}{tags}" + (
+        f"  fork of {text.line(origin)}" if origin else ""
+    )
 
 
-def show_run(run: str, expand: bool, as_json: bool, **flags: Any) -> None:
-    with inputs.one_line_errors(), read_journal(_journal(flags)) as journal:
-        record = journal.find_run(run)
+def show_run(run: str, call: str | None, expand: bool, as_json: bool, **flags: Any) -> None:
+    with inputs.one_line_errors(), open_source(run, inputs.configure(**flags)) as source:
+        journal, record = source.records, source.run
+        if call is not None:
+            whole = attrs.asdict(journal.call(record.id, call), recurse=False)
+            click.echo(
+                dumps(whole)
+                if as_json
+                else text.harmless(json.dumps(whole, indent=2, ensure_ascii=False))
+            )
+            return
+        origin = journal.inputs(record.id).get("origin")
         calls = journal.calls(record.id)
         roots = [call for call in calls.values() if call.parent_id is None]
         result, error = (decode(roots[-1].reply), roots[-1].error) if roots else (None, None)
@@ -66,7 +93,7 @@ def show_run(run: str, expand: bool, as_json: bool, **flags: Any) -> None:
                 )
             )
             return
-    click.echo(_heading(record))
+    click.echo(_heading(record, origin))
     lines = draw(_tree(calls.values()), time.time(), fold=not expand, ids=True)
     if sys.stdout.isatty():
         from rich.console import Console

@@ -2,9 +2,12 @@
 
 import contextlib
 import importlib.util
+import re
 import sys
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ import click
 
 from cellbus.bus import JournalError
 from cellbus.kernel import Plugin, PluginError, describe
+from cellbus.plugins.contracts import RequestApproval
 
 from .._config import Config, ConfigError, load_config
 from . import text
@@ -90,3 +94,28 @@ def load_plugin(path: Path, number: int) -> Plugin:
     if not isinstance(plugin, Plugin):
         raise BadInput(f'{path} must define `plugin = cellbus.Plugin("NAME")`.')
     return plugin
+
+
+def pairs(tags: Sequence[str]) -> dict[str, str]:
+    if bad := [each for each in tags if "=" not in each]:
+        raise BadInput(f"A tag is KEY=VALUE, not {bad[0]!r}.")
+    return dict(each.split("=", 1) for each in tags)
+
+
+def moment(when: str) -> float:
+    """A date and time in ISO form, or an age such as 7d."""
+    if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", when.strip()):
+        return (
+            time.time()
+            - float(age[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[age[2]]
+        )
+    try:
+        return datetime.fromisoformat(when.strip()).timestamp()
+    except ValueError:
+        raise BadInput(
+            f"A time is like 2026-03-01, 2026-03-01T14:30 or 7d, not {when!r}."
+        ) from None
+
+
+def has_approver(plugins: Sequence[Plugin]) -> bool:
+    return any(cls is RequestApproval for each in plugins for cls, _ in each._handlers)

@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
+import anyio
 import attrs
 import click
 
 from cellbus.bus import encode
-from cellbus.kernel import CallFailed, Plugin
+from cellbus.kernel import CallFailed, Context, Plugin
 from cellbus.plugins.contracts import Approval, AskUser, PlanVerdict, RequestApproval, ReviewPlan
 
 from . import text
@@ -19,7 +20,9 @@ _DECISIONS = {"y": "once", "yes": "once", "a": "always", "always": "always", "n"
 @attrs.define(eq=False)
 class _Waiting:
     request: RequestApproval
+    call_id: str
     answer: Approval | None = None
+    scope: anyio.CancelScope = attrs.Factory(anyio.CancelScope)
 
 
 @attrs.define
@@ -35,15 +38,27 @@ class Questions:
         plugin.handle(AskUser, effect="read")(self.ask)
         return plugin
 
-    async def approve(self, request: RequestApproval) -> Approval:
-        self._waiting.append(mine := _Waiting(request))
+    async def approve(self, request: RequestApproval, ctx: Context) -> Approval:
+        self._waiting.append(mine := _Waiting(request, ctx.call_id))
         try:
-            async with self.screen.take():
-                if mine.answer is None and request.name not in self._always:
-                    await self._decide(mine)
+            with mine.scope:
+                async with self.screen.take():
+                    if mine.answer is None and request.name not in self._always:
+                        await self._decide(mine)
         finally:
             self._waiting.remove(mine)
         return mine.answer or Approval(decision="always")
+
+    def answer_from_afar(self, call_id: str, approval: Approval) -> None:
+        for each in self._waiting:
+            if each.call_id == call_id and each.answer is None:
+                each.answer = approval
+                each.scope.cancel()
+
+    async def choose(self, heading: str, question: str, choices: dict[str, str]) -> str:
+        async with self.screen.take():
+            click.secho(text.line(heading, 2000), bold=True, err=True)
+            return await self._choose(question, choices)
 
     async def _decide(self, mine: _Waiting) -> None:
         name = mine.request.name
@@ -59,7 +74,7 @@ class Questions:
             batch = [mine]
             answer = await self._put(batch, f"Allow? [y]es, [a]lways for {name}, [n]o: ")
         for each in batch:
-            each.answer = Approval.model_validate({"decision": answer})
+            each.answer = each.answer or Approval.model_validate({"decision": answer})
         if answer == "always":
             self._always.add(name)
 
@@ -86,20 +101,20 @@ class Questions:
             decision = await self._choose(
                 "Go ahead? [y]es, [n]o, [r]evise: ", choices | {"r": "revise"}
             )
-            feedback = await self._read("What should change? ") if decision == "revise" else ""
+            feedback = await self.read("What should change? ") if decision == "revise" else ""
         return PlanVerdict.model_validate({"decision": decision, "feedback": feedback})
 
     async def ask(self, request: AskUser) -> str:
         async with self.screen.take():
             click.secho(text.harmless(request.question), bold=True, err=True)
-            return await self._read("Your answer: ")
+            return await self.read("Your answer: ")
 
     async def _choose(self, question: str, choices: dict[str, str]) -> str:
-        while (typed := (await self._read(question)).strip().lower()) not in choices:
+        while (typed := (await self.read(question)).strip().lower()) not in choices:
             pass
         return choices[typed]
 
-    async def _read(self, question: str) -> str:
+    async def read(self, question: str, blank: str = "") -> str:
         import termios
 
         from prompt_toolkit import PromptSession
@@ -111,7 +126,8 @@ class Questions:
         termios.tcflush(0, termios.TCIFLUSH)
         clear_typeahead(session.input)
         try:
-            return str(await session.prompt_async(question, handle_sigint=False))
+            return str(await session.prompt_async(question, handle_sigint=False)) or blank
         except (KeyboardInterrupt, EOFError):
-            self.screen.stop.cancel()
+            if not blank:
+                self.screen.stop.cancel()
             raise CallFailed("The user stopped the turn.") from None

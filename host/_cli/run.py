@@ -13,17 +13,19 @@ import attrs
 
 from cellbus.bus import JournalError
 from cellbus.kernel import CallCancelled, CallError, CallFailed, Plugin, Request, Run, open_kernel
-from cellbus.plugins.contracts import AskAgent, RequestApproval
+from cellbus.kernel._threads import loop_caller
+from cellbus.plugins.contracts import AskAgent
 from cellbus.plugins.models._providers import ModelSettings, resolve
 from cellbus.plugins.scripts import RunScript
 
+from .. import _control as control
 from .._config import Config
 from .._host import with_standard
 from . import inputs
 from .questions import Questions
 from .screen import Screen, choose_display
 
-_EXIT_STATUS = {"ok": 0, "failed": 1, "cancelled": 130}
+EXIT_STATUS = {"ok": 0, "paused": 0, "failed": 1, "cancelled": 130}
 _MAX_TEXT_BYTES = 32 << 20
 
 
@@ -49,7 +51,12 @@ def ask_once(prompt: str, agent: str, **flags: Any) -> None:
 
 @contextlib.contextmanager
 def prepared(
-    plugins: Sequence[Path], as_json: bool, quiet: bool, context: Path | None = None, **flags: Any
+    plugins: Sequence[Path],
+    as_json: bool,
+    quiet: bool,
+    context: Path | None = None,
+    tags: Sequence[str] = (),
+    **flags: Any,
 ) -> Iterator["Job"]:
     screen = Screen(choose_display(as_json, quiet))
     # With --json, stdout is ours alone, whatever plugins print.
@@ -59,19 +66,24 @@ def prepared(
     ):
         config = inputs.configure(**flags)
         own = [inputs.load_plugin(path, number) for number, path in enumerate(plugins)]
-        has_approver = any(cls is RequestApproval for each in own for cls, _ in each._handlers)
-        if os.isatty(0) and os.isatty(2) and not (as_json or has_approver):
-            own.append(Questions(screen).plugin())
+        questions = Questions(screen) if os.isatty(0) and os.isatty(2) and not as_json else None
+        if questions is not None and not inputs.has_approver(own):
+            own.append(questions.plugin())
         given = inputs.read_text(context, _MAX_TEXT_BYTES, "--context") if context else None
-        yield Job(config, with_standard(config, own), screen, given)
+        yield Job(
+            config, own, with_standard(config, own), screen, questions, given, inputs.pairs(tags)
+        )
 
 
 @attrs.define
 class Job:
     config: Config
-    plugins: list[Plugin]
+    own: list[Plugin]
+    plugins: list[Plugin]  # With the standard ones.
     screen: Screen
+    questions: Questions | None
     context: str | None
+    tags: dict[str, str]
 
     def settings(self, plugin: str) -> Any:
         return next((each.settings for each in self.plugins if each.name == plugin), None)
@@ -94,18 +106,37 @@ class Job:
     def call(self, request: Request[Any]) -> None:
         self.do(lambda run: run.call(request, cancel=self.screen.stop))
 
-    def do(self, work: Callable[[Run], Awaitable[Any]]) -> None:
+    def do(self, work: Callable[[Run], Awaitable[Any]], tags: dict[str, str] | None = None) -> None:
         """Do this in a run, print how that ended, and exit."""
-        sys.exit(_EXIT_STATUS[anyio.run(self._do, work)])
+        sys.exit(EXIT_STATUS[anyio.run(self._do, work, tags)])
 
-    async def _do(self, work: Callable[[Run], Awaitable[Any]]) -> str:
+    async def watch(
+        self, run: Run, after: int | None, on_stop: Callable[[Run], None] | None = None
+    ) -> None:
+        """Show a run until it ends, and meanwhile obey a viewer in another process."""
+        events, wake = run.events(after=after), loop_caller()
+        if on_stop is not None:
+            self.screen.stop._watchers.append(lambda: wake(lambda: on_stop(run)))
+        async with anyio.create_task_group() as tasks:
+            if (journal := run._kernel._bus.journal) is not None:
+                tasks.start_soon(control.obey, journal.path, run.id, self._on_order)
+            await self.screen.follow(events)
+            tasks.cancel_scope.cancel()
+
+    def _on_order(self, order: control.Order) -> None:
+        if order.approval is None:
+            self.screen.stop.cancel()
+        elif self.questions is not None:
+            self.questions.answer_from_afar(order.call_id, order.approval)
+
+    async def _do(self, work: Callable[[Run], Awaitable[Any]], tags: dict[str, str] | None) -> str:
         status, result, problem = "ok", None, None
         async with open_kernel(*self.plugins, journal=self.config.journal_path) as kernel:
-            with _cancelled_by_signals(self.screen):
+            with cancelled_by_signals(self.screen):
                 async with anyio.create_task_group() as tasks:
                     try:
-                        async with kernel.open_run() as run:
-                            tasks.start_soon(self.screen.follow, run.events(after=0))
+                        async with kernel.open_run(tags=self.tags | (tags or {})) as run:
+                            tasks.start_soon(self.watch, run, 0)
                             result = await work(run)
                     except CallCancelled:
                         status = "cancelled"
@@ -117,7 +148,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def _cancelled_by_signals(screen: Screen) -> Iterator[None]:
+def cancelled_by_signals(screen: Screen) -> Iterator[None]:
     def cancel(number: int, frame: object) -> None:
         if number == signal.SIGTERM:
             screen.leave.cancel()

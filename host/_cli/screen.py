@@ -34,6 +34,7 @@ class Screen:
     leave: CancelFlag = attrs.Factory(CancelFlag)  # SIGTERM ends a conversation too.
     wanted: Signal = attrs.Factory(Signal)  # Someone is waiting to `take` it.
     is_wanted: int = 0
+    is_muted: bool = False
     _lock: anyio.Lock = attrs.Factory(anyio.Lock)
     _shown: Signal = attrs.Factory(Signal)
     _events: FeedReader | None = None
@@ -46,7 +47,8 @@ class Screen:
             while batch := await events.batch():
                 self._showing = True
                 async with self._lock:
-                    await anyio.to_thread.run_sync(self.display.show, batch, limiter=thread)
+                    if not self.is_muted:
+                        await anyio.to_thread.run_sync(self.display.show, batch, limiter=thread)
                 self._showing = False
                 self._shown.notify()
         except BrokenPipeError:  # As after `| head`: no one wants the rest.

@@ -45,6 +45,7 @@ def agents(
 
 
 def from_settings(**settings: Any) -> Plugin:
+    """The same from definitions as data, which is how a journal holds them."""
     plugin = Plugin("agents", settings=AgentSettings).configure(**settings)
     assert isinstance(plugin.settings, AgentSettings)
     plugin.handle(AskAgent, effect="read", replay="rerun")(ask_agent)

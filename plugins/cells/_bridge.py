@@ -23,7 +23,8 @@ _EVENT_BYTES = 50  # What an emit counts for, beside its data.
 class Bridge:
     """One cell's host, in the sandbox's sense."""
 
-    def __init__(self, ctx: Context, session: str, cell: Cell, run: RunCells) -> None:
+    def __init__(self, ctx: Context, session: str, cell: Cell, run: RunCells, muted: bool) -> None:
+        self.muted = muted
         self._ctx, self.session, self._run = ctx, session, run
         self._settings: CellSettings = ctx.settings
         self._calls: list[CellCall | None] = []
@@ -41,7 +42,8 @@ class Bridge:
         return self._ctx.busy()
 
     async def print(self, stream: Literal["stdout", "stderr"], text: str) -> None:
-        await self._ctx.publish(CellPrinted(session=self.session, stream=stream, text=text))
+        if not self.muted:
+            await self._ctx.publish(CellPrinted(session=self.session, stream=stream, text=text))
 
     async def ask(self, op: str, data: Any) -> Reply:
         try:

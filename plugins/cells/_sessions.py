@@ -25,6 +25,16 @@ class Seat:
     cells: int = 0
     context: object = None
     setback: Setback | None = None
+    # These two are set only by replay.
+    inexact: bool = False
+    without_grants: bool = False
+
+    def skip(self, number: int, context: object, *, exact: bool) -> None:
+        """Count a recorded cell that is not run again."""
+        self.cells, self.inexact = number, self.inexact or not exact
+        self.context = self.context if context is None else context
+        if self.session is not None:
+            self.session.cells = number
 
 
 @attrs.define
@@ -38,6 +48,7 @@ class Sessions:
     """Its owner runs `expire` in a task."""
 
     _pool: Pool
+    _pool_without_grants: Pool
     _settings: CellSettings
     _runs: dict[str | None, RunCells] = attrs.Factory(dict)
     _live: set[Seat] = attrs.Factory(set)
@@ -75,7 +86,9 @@ class Sessions:
             await self.close(
                 idle[0], f"The session was closed to stay within max_sessions ({limit})."
             )
-        session = seat.session = self._pool.new_session()
+        session = seat.session = (
+            self._pool_without_grants if seat.without_grants else self._pool
+        ).new_session()
         session.cells, session.setback, seat.setback = seat.cells, seat.setback, None
         turn.cell.context = encode(self._settings.context) if seat.context is None else seat.context
         self._live.add(seat)
@@ -101,6 +114,7 @@ class Sessions:
             self._live.remove(seat)
             seat.setback = Setback(None, (f"{reason} All variables are gone.",))
             await self._pool.close(session)
+            await self._pool_without_grants.close(session)
 
     async def _close_run(self, run_id: str | None) -> None:
         async with anyio.create_task_group() as closers:

@@ -19,3 +19,4 @@ class CellSettings(Options):
     max_concurrent_calls: PositiveInt = 256
     keep_files: Path | None = None
     context: Any = None
+    had_grants: bool = False  # Set by replay, if the recorded run had grants that are now withheld.

@@ -13,6 +13,7 @@ from ._agents import (
 from ._approvals import Approval, Autonomy, ReadAutonomy, RequestApproval
 from ._cells import (
     CellCall,
+    CellDrew,
     CellFailed,
     CellFile,
     CellPrinted,
@@ -40,6 +41,7 @@ __all__ = [
     "Brief",
     "CallTool",
     "CellCall",
+    "CellDrew",
     "CellFailed",
     "CellFile",
     "CellPrinted",

@@ -98,6 +98,15 @@ class CellWroteFiles(Event):
     files: tuple[CellFile, ...]
 
 
+class CellDrew(Event):
+    """A cell wrote a picture. It is an event so that the journal keeps it."""
+
+    session: str
+    path: str
+    media_type: str
+    data: bytes
+
+
 class Emitted(Event):
     """A cell called `emit`."""
 

@@ -89,7 +89,8 @@ class Query:
             used = exchange.input_tokens + exchange.output_tokens
             if exchange.text or exchange.uses:  # If the server didn't count, a budget still must.
                 used = used or (len(content) + sum(map(len, exchange.text))) // 4
-            self.ctx.charge(tokens=max(used, 0))
+            parts = {"input_tokens": exchange.input_tokens, "output_tokens": exchange.output_tokens}
+            self.ctx.charge({meter: n for meter, n in (parts | {"tokens": used}).items() if n > 0})
         return reply
 
     async def _read(self, events: AsyncIterator[ServerSentEvent], exchange: Exchange) -> None:

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cellbus import CallFailed, Event, JournalError, open_kernel
-from cellbus.bus import Message, canonical, decode, dumps, encode, read_journal
+from cellbus.bus import Message, decode, digest, dumps, encode, read_journal, stated
 from cellbus.sandbox._child import values
 
 from support import Job, echo_job, jobs
@@ -41,6 +41,9 @@ def test_equal_messages_have_one_canonical_form():
 
     class After(Before):
         added: int = 3
+
+    def canonical(message):
+        return digest("thing", stated(message))
 
     one = Before(things={"a": {8, 0, 16}, "b": 1})
     assert canonical(one) == canonical(After(things={"b": 1, "a": {16, 0, 8}}))

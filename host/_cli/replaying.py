@@ -1,0 +1,163 @@
+"""The commands replay, resume, fork and export."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import anyio
+import click
+
+from cellbus.bus import CallRecord, decode
+from cellbus.kernel import CallError, CallUncertain, Run, Supplied
+from cellbus.plugins.contracts import RunCell
+
+from .. import recordings
+from .._sources import open_source
+from . import inputs, text
+from .chat import Chat, read_piped_line
+from .run import EXIT_STATUS, Job, cancelled_by_signals, prepared
+
+
+def replay_run(run: str, current: bool, break_at: str | None, **flags: Any) -> None:
+    with prepared(**flags) as job:
+        on_break = functools.partial(_inspect, job)
+        options: dict[str, Any] = {"current": current, "break_at": break_at, "on_break": on_break}
+        _play(job, functools.partial(recordings.replay, run, *job.own, **options), live=False)
+
+
+def resume_run(run: str, **flags: Any) -> None:
+    _go_on(recordings.resume, run, {}, **flags)
+
+
+def fork_run(run: str, at: str, result: str | None, prompt: str | None, **flags: Any) -> None:
+    supplied = None if result is None else _supplied(result)
+    options = {"at": at, "result": supplied, "prompt": prompt, "model": flags["model"]}
+    _go_on(recordings.fork, run, options, **flags)
+
+
+def _supplied(source: str) -> Supplied:
+    try:
+        return Supplied(decode(json.loads(source)))
+    except ValueError as error:
+        raise inputs.BadInput(
+            f"That result is not JSON ({error}). Text needs quotes: '\"like this\"'."
+        ) from None
+
+
+def _go_on(
+    verb: Callable[..., Awaitable[recordings.Outcome]],
+    run: str,
+    options: dict[str, Any],
+    retry: Sequence[str],
+    fail: Sequence[str],
+    supply: Sequence[tuple[str, str]],
+    inexact: bool,
+    **flags: Any,
+) -> None:
+    decided: dict[str, Any] = dict.fromkeys(retry, "retry") | dict.fromkeys(fail, "fail")
+    decided |= {call: _supplied(source) for call, source in supply}
+    with prepared(**flags) as job:
+        with open_source(run, job.config) as source:
+            first = source.records.first_call(source.run.id)
+            is_chat = source.run.tags.get("command") == "chat"
+
+        async def decide(call: CallRecord) -> Any:
+            given = next(
+                (each for id, each in decided.items() if id and call.call_id.startswith(id)), None
+            )
+            if given is not None or job.questions is None:
+                return given
+            question = f"{call.kind} {call.name}({call.summary}) was dispatched, and may have taken effect."
+            choices = {"r": "retry", "f": "fail", "s": "supply"}
+            choice = await job.questions.choose(
+                question, "[r]etry it, [f]ail it, or [s]upply its result: ", choices
+            )
+            return (
+                _supplied(await job.questions.read("Its result, as JSON: "))
+                if choice == "supply"
+                else choice
+            )
+
+        async def consent(notes: tuple[str, ...]) -> bool:
+            choices = {"y": "yes", "n": "no"}
+            return bool(
+                job.questions
+                and await job.questions.choose(" ".join(notes), "Go on? [y/n] ", choices) == "yes"
+            )
+
+        then = Chat(job, first.get("name", "orchestrator")).hold if is_chat else None
+        more = {"uncertain": decide, "inexact": inexact or consent, "then": then}
+        _play(job, functools.partial(verb, run, *job.own, **options, **more), live=True)
+
+
+def _play(job: Job, verb: Callable[..., Awaitable[recordings.Outcome]], *, live: bool) -> None:
+    async def main() -> recordings.Outcome | None:
+        watch = functools.partial(
+            job.watch, after=None if live else 0, on_stop=lambda run: stop(run)
+        )
+
+        def stop(run: Run) -> None:
+            is_live = run._door.playback is not None and run._door.playback.is_live
+            run.cancel() if is_live else scope.cancel()
+
+        with cancelled_by_signals(job.screen), anyio.CancelScope() as scope:
+            return await verb(config=job.config, watch=watch)
+        return None
+
+    try:
+        outcome = anyio.run(main)
+    except recordings.ReplayError as error:
+        raise inputs.BadInput(str(error)) from None
+    except CallUncertain as error:
+        raise click.ClickException(text.line(str(error), 2000)) from None
+    if outcome is None:
+        sys.exit(EXIT_STATUS["cancelled"])
+    for note in outcome.inexact:
+        click.echo(text.line(note), err=True)
+    job.screen.display.end(outcome.run_id, outcome.status, outcome.result, outcome.error)
+    sys.exit(EXIT_STATUS.get(outcome.status, 1))
+
+
+async def _inspect(job: Job, run: Run, session: str) -> None:
+    """A prompt in the session, until the end of input."""
+    async with job.screen.take():
+        job.screen.is_muted = True
+        click.echo(
+            text.line(f"Stopped in session {session!r}. Try show_vars(). Ctrl-D leaves."), err=True
+        )
+        with contextlib.suppress(CallError):
+            while code := await (
+                job.questions.read(">>> ", blank=" ") if job.questions else read_piped_line()
+            ):
+                result = await run.call(RunCell(code=code.strip(), session=session))
+                shown = [
+                    result.stdout + result.stderr,
+                    result.error,
+                    result.value is not None and repr(result.value),
+                ]
+                for part in filter(None, shown):
+                    click.echo(text.harmless(str(part).rstrip("\n")))
+
+
+def export_run(
+    run: str, output: Path | None, format: str | None, as_json: bool, **flags: Any
+) -> None:
+    with inputs.one_line_errors():
+        config = inputs.configure(**flags)
+        with open_source(run, config) as source:
+            id = source.run.id
+        format = format or {".html": "html", ".py": "pytest"}.get(
+            output.suffix if output else "", "jsonl"
+        )
+        to = output or Path(
+            {"html": f"{id}.html", "pytest": f"test_run_{id}.py"}.get(format, f"{id}.jsonl")
+        )
+        anyio.run(functools.partial(recordings.export, run, to, format=format, config=config))  # type: ignore[arg-type]
+    click.echo(
+        json.dumps({"run": id, "file": os.fspath(to)}) if as_json else text.line(os.fspath(to))
+    )

@@ -1,0 +1,253 @@
+"""Replaying, resuming, forking and exporting recorded runs.
+
+Each function takes a `run`: an id, a unique prefix, "last", or the path of an export. Its other
+keywords are `config` and the overrides of `open_host`, such as ``journal="runs.db"``.
+"""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+import anyio.to_thread
+
+from cellbus.bus import CallRecord, Entry, Event, Feed, RunStatus, as_envelope
+from cellbus.kernel import (
+    CallError,
+    Divergence,
+    Plugin,
+    Run,
+    Supplied,
+    open_kernel,
+)
+
+from . import _exporting
+from ._config import Config, load_config
+from ._playing import Outcome, Player, ReplayError, Watcher, plugins_for, watched
+from ._resuming import Consent, Going, Uncertain
+from ._sources import Past, forked, open_source, rewritten
+
+__all__ = [
+    "Divergence",
+    "Outcome",
+    "ReplayError",
+    "Supplied",
+    "export",
+    "feed",
+    "fork",
+    "replay",
+    "resume",
+]
+
+RunName = str | os.PathLike[str]
+
+
+def _config(options: dict[str, Any]) -> Config:
+    source = options.pop("config", None)
+    return source if isinstance(source, Config) else load_config(source, options)[0]
+
+
+async def replay(
+    run: RunName,
+    *plugins: Plugin,
+    current: bool = False,
+    break_at: str | None = None,
+    on_break: Callable[[Run, str], Awaitable[object]] | None = None,
+    watch: Watcher | None = None,
+    **options: Any,
+) -> Outcome:
+    """Run a recording's agent loops and cells again, and answer every other call from it.
+
+    It makes no live call, and writes nothing. `plugins` are needed only for rerun handlers of your
+    own. `current` uses today's script and agents. At `break_at` everything is stopped, and `on_break`
+    gets the run and the name of the session, to send cells to. `watch` runs beside it, to follow it.
+    """
+
+    def read() -> tuple[Past, list[Plugin], str | None, dict[str, Any]]:
+        config = _config(options)
+        with open_source(run, config) as source:
+            past = Past.read(source.records, source.run)
+            stop = source.records.call(source.run.id, break_at).call_id if break_at else None
+        edits = _todays_scripts(past, config) if current else {}
+        return past, plugins_for(past, config, plugins, live=False, current=current), stop, edits
+
+    past, everything, stop, edits = await anyio.to_thread.run_sync(read)
+    async with open_kernel(*everything) as kernel:
+        player = Player(kernel, past)
+        player.begin(player.recording(live=False), live=False, break_at=stop)
+        async with watched(player.run, watch):
+            await player.play(edits)
+            if stop is not None and player.playback.divergence is None:
+                await _pause(player, stop, on_break)
+                return player.outcome("paused")
+            status, result, error = past.run.status, None, None
+            if player.playback.halted or status == "running":
+                status = "crashed"
+            elif not any(part.reopened for part in player.playback.recording.parts.values()):
+                try:
+                    result = await player.result()
+                except CallError as failure:
+                    error = str(failure) if status == "failed" else None
+            await player.run._close("failed" if player.playback.halted else _as_run_status(status))
+            return player.outcome(status, result, error)
+
+
+def _as_run_status(status: str) -> RunStatus:
+    return next((each for each in ("ok", "cancelled", "crashed") if each == status), "failed")
+
+
+def _todays_scripts(past: Past, config: Config) -> dict[str, Any]:
+    from ._cli.inputs import read_script
+
+    scripts = (
+        c for c in past.calls.values() if c.parent_id is None and c.request_type == "run.script"
+    )
+    edits = {}
+    for call in scripts:
+        path = next(
+            (p for p in (Path(call.name), config.workspace / call.name) if p.exists()),
+            Path(call.name),
+        )
+        if not any(path.resolve().is_relative_to(top) for top in (config.workspace, Path.cwd())):
+            raise ReplayError(
+                f"The script {call.name} is outside the workspace. Name its folder with --workspace."
+            )
+        edits[call.call_id] = {"source": read_script(path, 1 << 20)}
+    return edits
+
+
+async def _pause(
+    player: Player, call_id: str, on_break: Callable[[Run, str], Awaitable[object]] | None
+) -> None:
+    door, parts = player.run._door, player.playback.recording.parts
+    part = parts[call_id]
+    if not part.made:
+        raise ReplayError(
+            f"Replay doesn't reach call {call_id}: a call above it is answered from the journal."
+        )
+    player.run.cancel("The replay stopped at a break.")
+    while door.open_calls:
+        await door.call_ended.wait()
+    door.playback = None
+    earlier = (
+        each for each in reversed(parts.values()) if each.record.start_seq < part.record.start_seq
+    )
+    cells = (
+        each.record.name for each in (part, *part.above(), *earlier) if each.record.kind == "cell"
+    )
+    if on_break is not None:
+        await on_break(player.run, next(cells, "main"))
+
+
+async def resume(
+    run: RunName,
+    *plugins: Plugin,
+    uncertain: Uncertain | None = None,
+    inexact: Consent = False,
+    then: Callable[[Run, Any], Awaitable[Any]] | None = None,
+    watch: Watcher | None = None,
+    **options: Any,
+) -> Outcome:
+    """Replay a run that was killed or cancelled, and go on live, in the same run, where its journal ends.
+
+    Each write that was dispatched with no known end needs a decision, by its call's id, in
+    `uncertain`; otherwise this raises `CallUncertain` and runs nothing. Going on from a session that
+    is `inexact` needs consent. `then` gets the run and its result, to go on with a conversation.
+    """
+
+    def read() -> tuple[Config, str, list[Entry]]:
+        config = _config(options)
+        with open_source(run, config) as source:
+            id = source.run.id
+            return (
+                config,
+                id,
+                [*rewritten(source.records.entries(id), id)] if source.is_export else [],
+            )
+
+    config, id, imported = await anyio.to_thread.run_sync(read)
+    going = Going(config, plugins, inexact, then, watch)
+    return await going.on(id, imported, uncertain or {})
+
+
+async def fork(
+    run: RunName,
+    *plugins: Plugin,
+    at: str,
+    result: Supplied | None = None,
+    prompt: str | None = None,
+    uncertain: Uncertain | None = None,
+    inexact: Consent = False,
+    then: Callable[[Run, Any], Awaitable[Any]] | None = None,
+    watch: Watcher | None = None,
+    **options: Any,
+) -> Outcome:
+    """Make a new run that shares this one's past up to a call, and goes on live from there.
+
+    That call gets `result`, or is made again: with `prompt`, if it is an agent's or a model's. With
+    ``model=``, it and the later calls of the default model go to that one.
+    """
+    id, model = os.urandom(6).hex(), options.get("model")
+
+    def read() -> tuple[Config, CallRecord, list[Entry]]:
+        config = _config(options)
+        with open_source(run, config) as source:
+            call = source.records.call(source.run.id, at)
+            first, *rest = forked(source, call, id)
+            return config, call, [first._replace(time=time.time()), *rest]
+
+    config, call, entries = await anyio.to_thread.run_sync(read)
+    changes = {
+        key: text for key, text in (("prompt", prompt), ("model", model)) if text is not None
+    }
+    if call.kind not in ("agent", "model"):
+        if prompt is not None:
+            raise ReplayError(
+                f"Only an agent's or a model's call has a prompt, and this is a {call.kind}'s."
+            )
+        changes = {}
+    going = Going(config, plugins, inexact, then, watch)
+    return await going.on(id, entries, uncertain or {}, call, result, changes)
+
+
+async def feed(run: RunName, *plugins: Plugin, **options: Any) -> None:
+    """Publish a run's recorded events, in order, to these plugins' subscribers. Nothing is run.
+
+    An event whose class isn't imported arrives as `cellbus.bus.UnknownEvent`.
+    """
+
+    def read() -> tuple[str, dict[str, str], list[Entry]]:
+        with open_source(run, _config(options)) as source:
+            return source.run.id, source.run.tags, list(source.records.events(source.run.id))
+
+    id, tags, entries = await anyio.to_thread.run_sync(read)
+    classes: list[type[Event]] = [Event]
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+    wanted = [cls for plugin in plugins for each in plugin._subscribers for cls in each.types]
+    by_name = {cls.__type_name__: cls for cls in (*classes[1:], *wanted) if cls is not Event}
+    async with open_kernel(*plugins) as kernel:
+        source = Feed(id, tags)
+        for entry in entries:
+            kernel._bus.post(
+                as_envelope(entry, by_name).event, source, entry.call_id, when=entry.time
+            )
+            await kernel._bus.wait_until_heard()  # So that a slow subscriber misses nothing.
+
+
+async def export(
+    run: RunName,
+    to: str | os.PathLike[str],
+    *,
+    format: Literal["jsonl", "html", "pytest"] = "jsonl",
+    **options: Any,
+) -> None:
+    """Write a run to one new file, with secrets redacted."""
+
+    def write() -> None:
+        with open_source(run, _config(options)) as source:
+            _exporting.write(source, Path(to), format)
+
+    await anyio.to_thread.run_sync(write)

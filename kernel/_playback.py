@@ -1,0 +1,349 @@
+"""Playing a recording through a door: the one mechanism of replay, resume and fork.
+
+A call's id is stable only if results reach callers in the journal's order. So the recording's starts
+and ends are taken strictly in turn, and a result is held until the calls before it have been made
+again. Nothing runs live until the last turn has been taken.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import anyio
+import attrs
+
+from cellbus.bus import Signal, decode, encode, stated
+
+from ._call import Call
+from ._errors import CallError, CallFailed, CallUncertain
+from ._recording import Part, Recording, Step, unspent
+from ._request import Request
+
+if TYPE_CHECKING:
+    from ._door import Door
+
+_STALL_S = 3.0
+RERUN, LIVE = object(), object()
+
+
+@attrs.frozen
+class Supplied:
+    """The result that a person gives a call in place of running it."""
+
+    value: Any
+
+
+Decision = Literal["retry", "fail"] | Supplied
+
+
+@attrs.frozen
+class Divergence:
+    """Where a run first differs from its recording. Either side is None if it made no such call."""
+
+    what: str
+    call_id: str
+    place: tuple[str, ...]
+    recorded: Any
+    now: Any
+
+
+@attrs.frozen
+class Recorded:
+    """What a rerun handler can know of the call that it is repeating: see `Context.recorded`."""
+
+    _playback: "Playback"
+    _part: Part
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._part.reopened
+
+    @property
+    def outcome(self) -> Any:
+        """Its reply, or else its partial result, as plain data."""
+        record = self._part.record
+        return decode(record.reply if record.status == "ok" else record.partial)
+
+    @property
+    def goes_live(self) -> bool:
+        return self._playback.goes_live
+
+    def keep(self) -> None:
+        """End as recorded, whatever is done now. Calls below are answered in any order, or fail."""
+        self._playback.loosen(self._part)
+
+    def note_inexact(self, note: str) -> None:
+        """Say that some state is no longer as it was. Going on live then needs consent."""
+        self._playback.inexact.setdefault(note, self._part.id)
+
+
+class Unloaded(Request[Any], cost={}):
+    """Stands in for a run's own request whose class isn't at hand."""
+
+
+@attrs.define(eq=False)
+class Playback:
+    door: "Door"
+    recording: Recording
+    goes_live: bool
+    decisions: Mapping[str, Decision] = attrs.Factory(dict)
+    changes: Mapping[str, Mapping[str, Any]] = attrs.Factory(dict)  # Fields of requests, by call.
+    break_at: str | None = None
+    accept_inexact: bool = False
+
+    divergence: Divergence | None = None
+    inexact: dict[str, str] = attrs.Factory(dict)
+    halted: bool = False
+    _live: anyio.Event = attrs.Factory(anyio.Event)
+    _cursor: int = 0
+    _moved: Signal = attrs.Factory(Signal)
+    _turns: dict[tuple[str, bool], anyio.Event] = attrs.Factory(dict)
+    _steps: dict[tuple[str, bool], Step] = attrs.Factory(dict)
+    _open: dict[str, Call] = attrs.Factory(dict)
+    _held: set[Call] = attrs.Factory(set)
+    _strangers: list[Call] = attrs.Factory(list)
+
+    def __attrs_post_init__(self) -> None:
+        self._steps = {(step.part.id, step.is_end): step for step in self.recording.steps}
+
+    @property
+    def is_live(self) -> bool:
+        return self._live.is_set()
+
+    @property
+    def _current(self) -> Step | None:
+        steps = self.recording.steps
+        return steps[self._cursor] if self._cursor < len(steps) else None
+
+    async def play(self, start_root: Callable[[Part], None]) -> None:
+        """Make the run's own calls again. Return at the recording's end, or once halted."""
+        self._advance()
+        while not self.halted and (step := self._current) is not None:
+            if step.part.parent is None and not step.part.made:
+                start_root(step.part)
+                continue
+            with anyio.move_on_after(_STALL_S) as patience:
+                await self._moved.wait()
+            all_wait = all(call in self._held or call.children for call in self._open.values())
+            if patience.cancelled_caught and step is self._current and all_wait:
+                siblings = (
+                    each for each in self._strangers if each.parent_id == step.part.record.parent_id
+                )
+                self._diverge_at_call(step.part, next(siblings, None))
+
+    def go_live(self) -> None:
+        self.door.break_silence()
+        self._live.set()
+
+    def _advance(self) -> None:
+        while not self.halted and (step := self._current) is not None:
+            part = step.part
+            if not step.is_end and part.id == self.break_at and part.made:
+                self.halt()
+            elif step.done or not part.ordered:
+                self._cursor += 1
+            else:
+                if (turn := self._turns.pop((part.id, step.is_end), None)) is not None:
+                    turn.set()
+                elif (
+                    step.is_end
+                    and part.reruns
+                    and part.record.stopped_by
+                    and not part.loose
+                    and part.id in self._open
+                ):
+                    self._open[part.id].cancel(part.record.error or "")
+                if part.parent is None:
+                    self._moved.notify()
+                return
+        self._moved.notify()
+
+    def halt(self) -> None:
+        """Take no more turns. The calls that are open can then be cancelled."""
+        self.halted = not self.is_live
+        while self._turns:
+            self._turns.popitem()[1].set()
+        self._moved.notify()
+
+    def _mark(self, call_id: str, is_end: bool) -> None:
+        if (step := self._steps.get((call_id, is_end))) is not None:
+            step.done = True
+            self._advance()
+
+    async def _hold(self, call: Call, until: anyio.Event) -> None:
+        self._held.add(call)
+        try:
+            await until.wait()
+        finally:
+            self._held.discard(call)
+
+    async def _wait_for_turn(self, call: Call, part: Part, *, is_end: bool) -> None:
+        step = self._steps.get((part.id, is_end))
+        if not part.ordered:
+            return
+        if step is not None and step is not self._current and not self.halted:
+            # Cancelling may win a race here that it lost when live. The recording decides.
+            turn = self._turns[part.id, is_end] = anyio.Event()
+            with anyio.CancelScope(shield=True):
+                await self._hold(call, turn)
+        if step is None or self.halted:
+            await self._hold(call, anyio.Event())  # Until it is cancelled.
+
+    def admitted(self, call: Call, part: Part | None) -> None:
+        self._open[call.id] = call
+        if part is None:
+            return
+        part.made = True
+        if changes := self.changes.get(part.id) or decode(part.record.changes):
+            call.changes = dict(changes)
+            call.request = type(call.request).model_validate(dict(call.request) | call.changes)
+            target = call.request.__traits__.target
+            call.target = getattr(call.request, target) if target else None
+        if part.id == self.break_at and not part.ordered:
+            self.halt()
+        elif part.reruns:
+            self._advance()
+        else:
+            self._mark(part.id, is_end=False)
+
+    async def consult(self, call: Call) -> Any:
+        """Return or raise a call's recorded end, at its turn; or return RERUN or LIVE."""
+        part, above = self.recording.parts.get(call.id), self._above(call)
+        if any(each.loose for each in above) and (
+            part is None or part.reopened or part.record.stopped_by
+        ):
+            raise CallFailed("This call is not in the recording, so it was not made.")
+        if part is None:
+            return await self._stranger(call, above)
+        if part.reruns and part.ordered:
+            await self._wait_for_turn(call, part, is_end=False)
+            self._charge(
+                call, [part], *(each.family() for each in part.children if each.record.by_guard)
+            )
+            call.recorded = Recorded(self, part)
+            self._mark(part.id, is_end=False)
+            return RERUN
+        if part.reopened or (self.is_live and part.record.status == "cancelled"):
+            await self._hold(call, self._live)
+            return self._decide(call, part)
+        bus = self.door.kernel._bus
+        bus.credit -= 1
+        if bus.credit <= 0:  # A long run of answers that are due at once must still yield.
+            with anyio.CancelScope(shield=True):
+                await bus.pace()
+        await self._wait_for_turn(call, part, is_end=True)
+        self._charge(call, part.family())
+        return self._recorded_end(call, part)
+
+    def _above(self, call: Call) -> list[Part]:
+        parent = call.parent
+        while isinstance(parent, Call) and parent.id not in self.recording.parts:
+            parent = parent.parent
+        nearest = self.recording.parts.get(parent.id)
+        return [] if nearest is None else [nearest, *nearest.above()]
+
+    async def _stranger(self, call: Call, above: list[Part]) -> Any:
+        """A call that isn't recorded may be where the recording ends. If not, it diverges."""
+        if above and not (above[0].reopened or above[0].record.stopped_by or self.is_live):
+            expected = next(
+                (each for each in above[0].children if each.ordered and not each.made), None
+            )
+            self._diverge_at_call(expected, call)
+        if not self.is_live:
+            self._strangers.append(call)
+            await self._hold(call, self._live)
+        return LIVE
+
+    def _decide(self, call: Call, part: Part) -> Any:
+        decision = self.decisions.get(part.id, "fail" if part.is_uncertain else "retry")
+        if isinstance(decision, Supplied):
+            return _typed(call, decision.value)
+        if decision == "fail":
+            raise CallUncertain(
+                f"The {call.kind} {call.name!r} was cut off, and may have taken effect."
+            )
+        return LIVE
+
+    def _recorded_end(self, call: Call, part: Part) -> Any:
+        if (error := part.error()) is not None:
+            error.is_recorded = True
+            raise error
+        return _typed(call, decode(part.record.reply))
+
+    def _charge(self, call: Call, *groups: Any) -> None:
+        for group in groups:
+            for amounts in unspent(iter(group)):
+                for budget in call.budgets:
+                    budget.charge(amounts)
+
+    async def conclude(
+        self, call: Call, reply: Any, error: CallError | None
+    ) -> tuple[Any, CallError | None]:
+        """Check a rerun handler's end against the recording, and hold it until its turn."""
+        part = self.recording.parts.get(call.id)
+        if part is None or part.reopened or call.recorded is None or self.halted:
+            return reply, error
+        record = part.record
+        if not (part.loose or record.stopped_by or call.stopped_by):
+            was = {"status": record.status, "result": record.reply, "error": record.error}
+            now = {
+                "status": error.status if error else "ok",
+                "result": encode(reply),
+                "error": error and str(error),
+            }
+            if missing := next(
+                (each for each in part.children if each.ordered and not each.made), None
+            ):
+                self._diverge_at_call(missing, None, instead=now)
+            elif was != now and self.accept_inexact:
+                call.recorded.note_inexact(
+                    f"The {call.kind} {call.name!r} gave another result this time."
+                )
+            elif was != now:
+                self._diverge("It ended differently.", part.id, [part, *part.above()], was, now)
+            if self.halted:
+                return reply, error
+        if record.stopped_by != "caller" or not call.scope.cancel_called:
+            with anyio.CancelScope() as call.scope:  # So that closing the run still ends this wait.
+                await self._wait_for_turn(call, part, is_end=True)
+        if part.loose:
+            self._charge(call, part.family())
+        try:
+            return self._recorded_end(call, part), None
+        except CallError as recorded:
+            return None, recorded
+
+    def ended(self, call: Call) -> None:
+        self._open.pop(call.id, None)
+        self._mark(call.id, is_end=False)
+        self._mark(call.id, is_end=True)
+
+    def loosen(self, part: Part) -> None:
+        part.loose = True
+        for child in part.children:
+            for each in child.family():
+                each.ordered = False
+        self._advance()
+
+    def _diverge_at_call(
+        self, expected: Part | None, made: Call | None, instead: Any = None
+    ) -> None:
+        was = expected and {expected.record.request_type: expected.record.request}
+        if made is not None:
+            what = "It made another call." if expected else "It made a call that is not recorded."
+            now = {made.request.__type_name__: encode(stated(made.request))}
+            self._diverge(what, expected.id if expected else made.id, self._above(made), was, now)
+        elif expected is not None:
+            self._diverge(
+                "It did not make a recorded call.", expected.id, [*expected.above()], was, instead
+            )
+
+    def _diverge(self, what: str, call_id: str, above: list[Part], was: Any, now: Any) -> None:
+        if not self.halted:
+            place = tuple(f"{each.record.kind} {each.record.name}" for each in reversed(above))
+            self.divergence = Divergence(what, call_id, place, was, now)
+            self.halt()
+
+
+def _typed(call: Call, value: Any) -> Any:
+    reply = call.request.__traits__.reply
+    return value if reply is None else reply.validate_python(value, strict=False)

@@ -1,0 +1,121 @@
+"""What a run's recorded calls mean for playing it again. None of this waits."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from cellbus.bus import CallRecord, decode
+
+from . import _errors
+from ._errors import CallError
+
+_ERRORS = (
+    _errors.CallFailed,
+    _errors.CallCancelled,
+    _errors.CallTimeout,
+    _errors.CallUncertain,
+    _errors.Denied,
+    _errors.LimitExceeded,
+    _errors.NoHandler,
+)
+
+
+@attrs.define(eq=False)
+class Part:
+    """One recorded call."""
+
+    record: CallRecord
+    parent: "Part | None"
+    children: list["Part"] = attrs.Factory(list)
+    reruns: bool = False  # Its handler is run again. Otherwise the journal answers for it.
+    reopened: bool = False  # It has no end to keep, and goes on live.
+    ordered: bool = False  # It must be made again, and takes its turns in the journal's order.
+    loose: bool = False  # Its end is the recorded one, whatever its handler does now.
+    made: bool = False
+    charged: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.record.call_id
+
+    @property
+    def is_uncertain(self) -> bool:
+        return self.reopened and self.record.dispatched and self.record.replay == "recorded"
+
+    def above(self) -> Iterator["Part"]:
+        part = self.parent
+        while part is not None:
+            yield part
+            part = part.parent
+
+    def family(self) -> Iterator["Part"]:
+        yield self
+        for child in self.children:
+            yield from child.family()
+
+    def error(self) -> CallError | None:
+        if self.record.status == "ok":
+            return None
+        cls = next(
+            (each for each in _ERRORS if each.status == self.record.status), _errors.CallFailed
+        )
+        return cls(self.record.error or "", partial=decode(self.record.partial))
+
+
+@attrs.define(eq=False)
+class Step:
+    part: Part
+    is_end: bool
+    done: bool = False
+
+
+class Recording:
+    """`reopen` is whether the calls that the run's own end cut short count as unfinished."""
+
+    def __init__(
+        self, calls: dict[str, CallRecord], can_rerun: Callable[[CallRecord], bool], *, reopen: bool
+    ) -> None:
+        self.parts: dict[str, Part] = {}
+        self.by_identity: dict[tuple[str | None, str, int], Part] = {}
+        counts: Counter[tuple[str | None, str]] = Counter()
+        last_start = max((record.start_seq for record in calls.values()), default=0)
+        steps: list[tuple[int, Step]] = []
+        for record in calls.values():
+            parent = self.parts.get(record.parent_id or "")
+            part = self.parts[record.call_id] = Part(record, parent)
+            counts[record.parent_id, record.digest] += 1
+            self.by_identity[
+                record.parent_id, record.digest, counts[record.parent_id, record.digest]
+            ] = part
+            cut_short = reopen and record.status == "cancelled" and record.end_seq > last_start
+            part.reopened = record.status == "running" or record.recovered or cut_short
+            part.reruns = record.replay == "rerun" and record.dispatched and can_rerun(record)
+            part.ordered = parent is None or (
+                parent.ordered and parent.reruns and not record.by_guard
+            )
+            if parent is not None:
+                parent.children.append(part)
+            if part.ordered:
+                steps.append((record.start_seq, Step(part, is_end=False)))
+                # One that its caller's cancellation ended has no turn: that will end it again.
+                if not part.reopened and record.stopped_by != "caller":
+                    steps.append((record.end_seq, Step(part, is_end=True)))
+        self.steps = [step for _, step in sorted(steps, key=lambda each: each[0])]
+
+    def uncertain(self) -> list[Part]:
+        """Writes that were dispatched with no known end, and that going on would reach."""
+        return [
+            part
+            for part in self.parts.values()
+            if part.is_uncertain and all(each.reopened or each.reruns for each in part.above())
+        ]
+
+
+def unspent(parts: Iterator[Part]) -> Iterator[dict[str, Any]]:
+    """The costs and charges of these calls, each given out once."""
+    for part in parts:
+        if not part.charged:
+            part.charged = True
+            yield from (part.record.cost, part.record.charges)

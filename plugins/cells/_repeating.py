@@ -1,0 +1,69 @@
+"""Running a recorded cell again, to get its variables back."""
+
+import re
+from collections.abc import Awaitable, Callable
+
+from cellbus.bus import encode
+from cellbus.kernel import Context
+from cellbus.plugins.contracts import CellFailed, CellPrinted, CellResult, RunCell
+
+from ._sessions import Seat
+
+_COMPARED = ("status", "value", "answer", "answered", "stdout", "stderr", "error")
+_INCIDENTAL = re.compile(r"0x[0-9a-f]{6,}|cellbus-scratch-[\w-]+/\d+")
+
+
+async def repeat(
+    request: RunCell, seat: Seat, ctx: Context, run: Callable[[], Awaitable[CellResult]]
+) -> CellResult:
+    recorded, settings = ctx.recorded, ctx.settings
+    assert recorded is not None
+    session = f"The session {request.session!r}"
+    if recorded.goes_live and (settings.write or settings.net or settings.unconfined):
+        # Its cells would repeat their effects, and confinement can't be lifted afterwards.
+        seat.without_grants = True
+        recorded.note_inexact(f"{session} is rebuilt, and goes on, with no write or network grant.")
+    if not recorded.is_finished:
+        return await run()
+    was = CellResult.model_validate(recorded.outcome or {"status": "cancelled"})
+    stopped = was.status not in ("ok", "error")
+    if stopped or seat.inexact:
+        recorded.keep()
+    if was.state == "lost":
+        await ctx.state.close(seat, "It was lost in the recording.")
+    if stopped:
+        if was.number:
+            recorded.note_inexact(
+                f"{session} is inexact: cell {was.number} was stopped, so it is not run."
+            )
+            seat.skip(was.number, encode(request.context), exact=was.state != "kept")
+        await _echo(was, request.session, ctx)
+        return was
+    if seat.inexact:
+        await run()
+        await _echo(was, request.session, ctx)
+        return was
+    now = await run()
+    if _essence(now) == _essence(was):
+        return was
+    if settings.had_grants or seat.without_grants:
+        recorded.keep()
+        recorded.note_inexact(
+            f"{session} is inexact: cell {was.number} differs without its grants."
+        )
+        seat.inexact = True
+        return was
+    return was.model_copy(update={field: getattr(now, field) for field in _COMPARED})
+
+
+def _essence(result: CellResult) -> str:
+    """What must be the same again. Addresses and the scratch folder's name never are."""
+    return _INCIDENTAL.sub("", repr([getattr(result, field) for field in _COMPARED]))
+
+
+async def _echo(was: CellResult, session: str, ctx: Context) -> None:
+    for stream in ("stdout", "stderr"):
+        if text := getattr(was, stream):
+            await ctx.publish(CellPrinted(session=session, stream=stream, text=text))
+    if was.status not in ("ok", "cancelled"):
+        await ctx.publish(CellFailed(session=session, status=was.status, error=was.error or ""))

@@ -1,0 +1,141 @@
+"""Running one cell, and telling what came of it."""
+
+import contextlib
+import functools
+import time
+import urllib.parse
+from pathlib import PurePath
+
+import anyio
+
+from cellbus.bus import encode
+from cellbus.kernel import CallFailed, Context
+from cellbus.plugins.contracts import (
+    CellDrew,
+    CellFailed,
+    CellFile,
+    CellResult,
+    CellWroteFiles,
+    RunCell,
+    SessionLost,
+    SessionRestored,
+)
+from cellbus.sandbox import Cell, SandboxError
+
+from . import _scratch
+from ._bridge import Bridge
+from ._repeating import repeat
+from ._sessions import Seat
+from ._settings import CellSettings
+
+_PICTURES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
+_MAX_PICTURES, _MAX_PICTURE_BYTES = 8, 2 << 20
+
+
+async def run_cell(request: RunCell, ctx: Context) -> CellResult:
+    own = ctx.state.of(ctx)
+    seat = own.seats.get(request.session) or own.seats.setdefault(request.session, Seat())
+    if seat.wanted_by:
+        check_not_inside(request.session, ctx)
+    if ctx.recorded is None:
+        return await _run(request, seat, ctx)
+    return await repeat(request, seat, ctx, functools.partial(_run, request, seat, ctx))
+
+
+async def _run(request: RunCell, seat: Seat, ctx: Context) -> CellResult:
+    settings: CellSettings = ctx.settings
+    cell = Cell(
+        request.code,
+        request.limit_s or settings.limit_s,
+        request.filename,
+        request.first_line,
+        context=encode(request.context),
+        seed=int(ctx.call_id, 16),
+    )
+    # In an inexact session, what a repeated cell prints may differ from what is recorded.
+    muted = seat.inexact and ctx.recorded is not None and ctx.recorded.is_finished
+    bridge, began = Bridge(ctx, request.session, cell, ctx.state.of(ctx), muted), time.monotonic()
+    limit = settings.max_script_bytes
+    try:
+        if len(request.code) > limit or len(request.code.encode(errors="replace")) > limit:
+            bridge.turn.stop("limit", f"The code is over max_script_bytes ({limit}).")
+        else:
+            await ctx.state.run(seat, bridge.turn)
+    except SandboxError as error:
+        raise CallFailed(str(error)) from error
+    except BaseException:
+        with anyio.move_on_after(settings.grace_s + 1, shield=True):
+            await _conclude(bridge, seat, began, ctx)
+        raise
+    return await _conclude(bridge, seat, began, ctx)
+
+
+def check_not_inside(session: str, ctx: Context) -> None:
+    if any(above.kind == "cell" and above.name == session for above in ctx.ancestry):
+        raise CallFailed(f"The session {session!r} is waiting for this call. Use another.")
+
+
+async def _conclude(bridge: Bridge, seat: Seat, began: float, ctx: Context) -> CellResult:
+    turn, setback, name = bridge.turn, bridge.turn.setback, bridge.session
+    result = CellResult(
+        status=turn.status or "cancelled",
+        value=None if turn.answered else turn.value,
+        stdout="".join(turn.output["stdout"]),
+        stderr="".join(turn.output["stderr"]),
+        error=turn.error,
+        answer=turn.value if turn.answered else None,
+        answered=turn.answered,
+        calls=bridge.calls,
+        variables_changed=turn.changed,
+        files=await _files(turn.files, seat, name, ctx) if turn.files else (),
+        number=turn.number,
+        state="kept" if setback is None else "lost" if setback.after_cell is None else "restored",
+        restored_to=None if setback is None else setback.after_cell,
+        lost=() if setback is None else setback.lost,
+        elapsed_s=time.monotonic() - began,
+    )
+    ctx.set_partial(result)
+    if bridge.muted:
+        return result
+    if result.files:
+        await ctx.publish(CellWroteFiles(session=name, files=result.files))
+        await _publish_pictures(result.files, seat, name, ctx)
+    if result.restored_to is not None:
+        await ctx.publish(
+            SessionRestored(session=name, after_cell=result.restored_to, lost=result.lost)
+        )
+    elif result.lost:
+        await ctx.publish(SessionLost(session=name, lost=result.lost))
+    if result.status not in ("ok", "cancelled"):
+        error = result.error or result.status
+        await ctx.publish(CellFailed(session=name, status=result.status, error=error))
+    return result
+
+
+async def _files(
+    sizes: dict[str, int], seat: Seat, name: str, ctx: Context
+) -> tuple[CellFile, ...]:
+    kept: dict[str, str | None] = {}
+    scratch = None if seat.session is None else seat.session.scratch
+    if ctx.settings.keep_files is not None and scratch is not None:
+        safe_name = urllib.parse.quote(name, safe="").replace(".", "%2E")
+        folder = ctx.settings.keep_files / ctx.run_id / safe_name
+        kept = await ctx.run_in_thread(
+            lambda: {k: _scratch.keep(scratch, k, folder) for k in sizes}
+        )
+    return tuple(CellFile(path=k, size=sizes[k], kept_at=kept.get(k)) for k in sorted(sizes))
+
+
+async def _publish_pictures(
+    files: tuple[CellFile, ...], seat: Seat, name: str, ctx: Context
+) -> None:
+    if seat.session is None or (scratch := seat.session.scratch) is None:
+        return
+    pictures = [file.path for file in files if PurePath(file.path).suffix.lower() in _PICTURES]
+    for path in pictures[:_MAX_PICTURES]:
+        with contextlib.suppress(OSError):
+            data = await ctx.run_in_thread(
+                functools.partial(_scratch.read, scratch, path, _MAX_PICTURE_BYTES)
+            )
+            media_type = f"image/{_PICTURES[PurePath(path).suffix.lower()]}"
+            await ctx.publish(CellDrew(session=name, path=path, media_type=media_type, data=data))

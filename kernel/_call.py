@@ -53,6 +53,7 @@ class Call(Node):
     recorded: "Recorded | None" = None
     changes: dict[str, Any] | None = None
     cost: Mapping[str, float] | None = None
+    scripted: bool = False  # Only the recording stops it, at the point where it really stopped.
     stopped_by: str | None = None
     epoch: int = 0
     cancel_reason: str | None = None
@@ -69,6 +70,8 @@ class Call(Node):
         return self.parent.id if isinstance(self.parent, Call) else None
 
     def cancel(self, reason: str) -> None:
+        if self.scripted:
+            return
         if self.cancel_reason is None and not self.scope.cancel_called:
             self.cancel_reason = reason
         self.scope.cancel()

@@ -151,6 +151,7 @@ class Playback:
                     and not part.loose
                     and part.id in self._open
                 ):
+                    self._open[part.id].scripted = False
                     self._open[part.id].cancel(part.record.error or "")
                 if part.parent is None:
                     self._moved.notify()
@@ -160,6 +161,8 @@ class Playback:
     def halt(self) -> None:
         """Take no more turns. The calls that are open can then be cancelled."""
         self.halted = not self.is_live
+        for call in self._open.values():
+            call.scripted = False
         while self._turns:
             self._turns.popitem()[1].set()
         self._moved.notify()
@@ -192,7 +195,10 @@ class Playback:
         self._open[call.id] = call
         if part is None:
             return
-        part.made = True
+        part.made, call.scripted = (
+            True,
+            part.ordered and (part.id, True) in self._steps and not self.halted,
+        )
         if changes := self.changes.get(part.id) or decode(part.record.changes):
             call.changes = dict(changes)
             call.request = type(call.request).model_validate(dict(call.request) | call.changes)

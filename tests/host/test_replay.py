@@ -286,7 +286,7 @@ async def ticket(request):
     return random.random()
 
 
-@settings(max_examples=50)
+@settings(max_examples=120)
 @given(program=programs, backends=st.permutations(["asyncio", "trio"]))
 def test_random_concurrent_programs_replay_on_the_other_back_end(
     tmp_path_factory, program, backends

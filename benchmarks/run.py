@@ -8,7 +8,14 @@ import anyio
 
 from harness import heading
 
-NAMES = ["bench_bus", "bench_cells", "bench_sessions", "bench_agents", "bench_journal"]
+NAMES = [
+    "bench_bus",
+    "bench_cells",
+    "bench_sessions",
+    "bench_agents",
+    "bench_extensions",
+    "bench_journal",
+]
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:

@@ -51,9 +51,11 @@ class Journal:
         seq, when, run_id, call_id, event, _ = envelope
         name = event.__type_name__
         self._classes[name] = type(event)
-        data = dumps(encode(event))
+        data = dumps(
+            encode(event.__pydantic_serializer__.to_python(event, by_alias=True, round_trip=True))
+        )
         extra = None if detail is None else dumps(detail)
-        self._add(Entry(run_id, seq, when, call_id, name, data, extra))
+        self._add(tuple.__new__(Entry, (run_id, seq, when, call_id, name, data, extra)))
 
     def add_dispatch(self, run_id: str, seq: int, call_id: str) -> None:
         self._add(Entry(run_id, seq, time.time(), call_id, DISPATCHED, "{}", "{}"))

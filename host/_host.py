@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import anyio.to_thread
@@ -16,15 +17,25 @@ from cellbus.plugins.files import files
 from cellbus.plugins.models import models
 from cellbus.plugins.plans import plans
 from cellbus.plugins.scripts import scripts
+from cellbus.plugins.skills import skills
 
 from ._config import Config, ConfigError, Source, load_config
+from ._extensions import configured
 
 
-def with_standard(config: Config, plugins: Sequence[Plugin]) -> list[Plugin]:
+def skill_folders(config: Config) -> list[Path]:
+    """The most specific first, since the first of a name wins."""
+    return [Path(each) for each in reversed(config.skills.get("folders", []))]
+
+
+def with_standard(
+    config: Config, plugins: Sequence[Plugin], *, extensions: bool = True
+) -> list[Plugin]:
     """Add the standard plugins, but for any whose name is taken.
 
     They come last, so that no one is asked to approve what a host's own guard would refuse.
     """
+    folders = skill_folders(config)
     try:
         cell_settings = dict(config.cells)
         with_cells = cell_settings.pop("enabled", True) and os.environ.get("CELLBUS_CELLS") != "0"
@@ -33,13 +44,19 @@ def with_standard(config: Config, plugins: Sequence[Plugin]) -> list[Plugin]:
             *([cells(**cell_settings), scripts()] if with_cells else []),
             models(config.model, providers=config.providers).configure(**config.models),
             agents(**config.agents),
+            *(
+                [skills(**config.skills | {"folders": folders})]
+                if any(map(Path.is_dir, folders))
+                else []
+            ),
             plans(**config.plans),
             approvals(**config.approvals | {"autonomy": config.autonomy}),
         )
     except PluginError as error:
         raise ConfigError(str(error)) from None
     taken = {getattr(plugin, "name", None) for plugin in plugins}
-    return [*plugins, *(plugin for plugin in standard if plugin.name not in taken)]
+    added = configured(config) if extensions else []
+    return [*plugins, *(plugin for plugin in (*standard, *added) if plugin.name not in taken)]
 
 
 @contextlib.asynccontextmanager

@@ -88,7 +88,9 @@ def plugins_for(
     definitions = None if current else past.settings("agents")
     if definitions is not None and all(plugin.name != "agents" for plugin in own):
         own = [*own, from_settings(**definitions)]
-    everything = with_standard(config.model_copy(update={"cells": cells, "model": model}), own)
+    everything = with_standard(
+        config.model_copy(update={"cells": cells, "model": model}), own, extensions=live
+    )
     if live:
         if missing := past.inputs.get("settings", {}).keys() - {
             *_IMPLIED,
@@ -105,7 +107,7 @@ def plugins_for(
     ]
 
 
-_IMPLIED = ("kernel", "terminal", "web-approvals", "otel")
+_IMPLIED = ("kernel", "terminal", "web-approvals", "otel", "watcher")
 
 
 def _reruns(plugin: Plugin) -> bool:

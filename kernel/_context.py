@@ -19,6 +19,7 @@ from ._threads import CancelFlag
 if TYPE_CHECKING:
     from ._kernel import Kernel
     from ._playback import Recorded
+    from ._plugin import Plugin
     from ._registry import Loaded
     from ._run import CallHandle, Run
 
@@ -198,6 +199,14 @@ class Context:
     def set_partial(self, value: object) -> None:
         """Say what was done so far. If the call ends in a `CallError`, this is its `partial`."""
         self._current.partial = value
+
+    def adopt(self, plugin: "Plugin") -> None:
+        """Take another plugin's handlers and guards in place of this one's own, in one step.
+
+        It is for a plugin that learns what it offers only once it runs. Before its lifespan has
+        yielded, it takes the subscribers too. A target that another plugin has stays with that one.
+        """
+        self._kernel._lifetimes.adopt(self._plugin, plugin)
 
     def for_run(self, make: Callable[[], T]) -> T:
         """This plugin's own state for this run: what `make` returned when it was first asked for."""

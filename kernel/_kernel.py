@@ -171,7 +171,8 @@ async def open_kernel(
     Leaving the block closes the runs, lets subscribers catch up and stops the plugins, each before
     those that it needs. Each of those steps gets `close_timeout_s`, also under cancellation.
     """
-    ordered = in_order(plugins)
+    optional = [each for each in plugins if getattr(each, "_optional", False)]
+    ordered = in_order(each for each in plugins if each not in optional)
     log = None if journal is None else await Journal.open(journal)
     raised: BaseException | None = None
     async with anyio.create_task_group() as tasks:
@@ -181,6 +182,8 @@ async def open_kernel(
         try:
             for plugin in (core(kernel._registry), *ordered):
                 await kernel.load(plugin)
+            for plugin in optional:
+                await kernel._lifetimes.load_optional(plugin)
             yield kernel
         except BaseException as error:
             raised = error  # Raised below, or the task group would wrap it in a group.

@@ -19,8 +19,7 @@ from cellbus.bus import Envelope, Event
 from ._context import Context
 from ._errors import PluginError, describe, sole
 from ._plugin import Hook, Plugin
-from ._registry import Loaded, Route, in_order
-from ._threads import Threads
+from ._registry import Loaded, in_order
 
 if TYPE_CHECKING:
     from ._kernel import Kernel
@@ -63,6 +62,36 @@ class Lifetimes:
             raise PluginError(reason) from new.failure
         if old is not None:
             await old.stopped.wait()
+
+    async def load_optional(self, plugin: Plugin) -> None:
+        """Load it without the handlers that others have. If it fails, only its guards stay, and refuse."""
+        registry = self.kernel._registry
+        if plugin.name in registry.plugins:
+            logging.getLogger("cellbus").warning(
+                "Two plugins are named %r. The first wins.", plugin.name
+            )
+            return
+        try:
+            plugin = plugin.configure()
+            plugin._handlers = registry.unclaimed(plugin.name, plugin._handlers)
+            await self.load(plugin, replace=False)
+        except PluginError as error:
+            failure = error.__cause__ or error
+            failed = registry.plugins[plugin.name] = Loaded(
+                plugin, trouble="failed to start", failure=failure
+            )
+            failed.stopped.set()
+            registry.rebuild()
+            logging.getLogger("cellbus").warning("%s", ascii(str(error))[1:-1].replace("\\'", "'"))
+
+    def adopt(self, loaded: Loaded, other: Plugin) -> None:
+        own = loaded.definition
+        own._handlers = self.kernel._registry.unclaimed(own.name, other._handlers)
+        own._guards = list(other._guards)
+        if not loaded.started.is_set():
+            own._subscribers = list(other._subscribers)
+        loaded.make_routes()
+        self.kernel._registry.rebuild()
 
     async def unload(self, name: str) -> None:
         registry = self.kernel._registry
@@ -124,9 +153,7 @@ class Lifetimes:
     def _enter(self, loaded: Loaded, subscribers: anyio.abc.TaskGroup) -> None:
         """Take the place of any plugin of the same name. This doesn't yield, so it is atomic."""
         plugin, bus, registry = loaded.definition, self.kernel._bus, self.kernel._registry
-        for address, handler in plugin._handlers.items():
-            threads = Threads(handler.hook.name, handler.max_threads)
-            loaded.routes[address] = Route(loaded, handler, threads)
+        loaded.make_routes()
         if (old := registry.plugins.get(plugin.name)) is not None:
             self._retire(old, "was replaced")
         registry.plugins[plugin.name] = loaded

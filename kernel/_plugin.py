@@ -89,6 +89,7 @@ class Plugin:
         self._handlers: dict[Address, Handler] = {}
         self._guards: list[Guard] = []
         self._subscribers: list[Subscriber] = []
+        self._optional = False  # Whether a kernel may open without it.
         self._lifespan: Hook | None = None
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import graphlib
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,6 +35,12 @@ class Loaded:
     started: anyio.Event = attrs.Factory(anyio.Event)
     stopping: anyio.Event = attrs.Factory(anyio.Event)
     stopped: anyio.Event = attrs.Factory(anyio.Event)
+
+    def make_routes(self) -> None:
+        self.routes = {
+            address: Route(self, handler, Threads(handler.hook.name, handler.max_threads))
+            for address, handler in self.definition._handlers.items()
+        }
 
     def hold(self, call: Call) -> None:
         self.calls[call] = self.calls.get(call, 0) + 1
@@ -68,6 +75,17 @@ class Registry:
         """Raise unless this plugin fits beside the others, in place of any of its name."""
         others = [each.definition for each in self.plugins.values() if each.failure is None]
         in_order([*(other for other in others if other.name != plugin.name), plugin], plugin)
+
+    def unclaimed(self, name: str, handlers: dict[Address, Handler]) -> dict[Address, Handler]:
+        """Those that no other plugin has. Each of the rest is reported."""
+        free = dict(handlers)
+        for address in handlers.keys() & self.routes.keys():
+            if (winner := self.routes[address].plugin.definition.name) != name:
+                what = address[1] or address[0].__name__
+                message = "Plugins %r and %r both have %a. The first wins."
+                logging.getLogger("cellbus").warning(message, winner, name, what)
+                del free[address]
+        return free
 
     def check_unneeded(self, name: str) -> None:
         users = [other for other, each in self.plugins.items() if name in each.definition.needs]

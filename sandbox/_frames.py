@@ -79,12 +79,12 @@ class Frames:
     It waits on the raw socket, which is a fifth faster than anyio's stream.
     """
 
-    def __init__(self, sock: socket.socket, max_bytes: int = 1 << 20) -> None:
+    def __init__(self, sock: socket.socket, max_bytes: int = 1 << 20, *, spin: bool = True) -> None:
         sock.setblocking(False)
         self.socket = sock
         self.refused = False  # The other end went away without reading all that it was sent.
         self._unpacker = wire.Unpacker(max_bytes)
-        self._spinner, self._reads = wire.Spinner(sock, _SPIN_S), 0
+        self._spinner, self._reads = wire.Spinner(sock, _SPIN_S) if spin else None, 0
         self._outbox = bytearray()
         self._waiters, self._closed = 0, False
         self._sending = anyio.Lock(fast_acquire=True)
@@ -126,7 +126,11 @@ class Frames:
                 return None
             try:
                 self._reads += 1
-                if not (self._reads % _YIELD_EVERY and self._spinner.is_readable_soon()):
+                if not (
+                    self._reads % _YIELD_EVERY
+                    and self._spinner
+                    and self._spinner.is_readable_soon()
+                ):
                     await self._wait(anyio.wait_readable)
                 data = self.socket.recv(1 << 16)
             except BlockingIOError:

@@ -1,6 +1,7 @@
 """A session: cells take turns in one worker, whose twin takes over if it dies."""
 
 import contextlib
+import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class Session:
         fork_supervisor: Callable[[], Awaitable[Supervisor]],
     ) -> None:
         self.cells = 0
+        self.link: socket.socket | None = None  # A new worker finds its number in CELLBUS_LINK.
         self.setback: Setback | None = None  # What the next cell must be told.
         self._options, self._tasks, self._fork_supervisor = options, tasks, fork_supervisor
         self._supervisor: Supervisor | None = None
@@ -61,7 +63,9 @@ class Session:
             if supervisor is None or supervisor.ended.is_set():
                 supervisor = await self._new_supervisor()
             limit = self._options.max_frame_bytes
-            worker = supervisor.worker or supervisor.start_worker(limit, restore=False)
+            worker = supervisor.worker or supervisor.start_worker(
+                limit, restore=False, link=self.link
+            )
         except OSError as error:
             raise SandboxError(f"No worker can start. {error}") from error
         if await self._greet(supervisor, worker, _READY_TIMEOUT_S) is None:

@@ -61,7 +61,9 @@ class Supervisor:
         self._link = link
         self._busy_until = 0.0
 
-    def start_worker(self, max_frame_bytes: int, *, restore: bool) -> Worker:
+    def start_worker(
+        self, max_frame_bytes: int, *, restore: bool, link: socket.socket | None = None
+    ) -> Worker:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as unless_sent:
             ours, fds = [], []
             for _ in ("frames", "interrupts"):
@@ -69,7 +71,7 @@ class Supervisor:
                 ours.append(unless_sent.enter_context(near))
                 fds.append(theirs.enter_context(far).fileno())
             command = wire.COMMAND.pack(wire.RESTORE if restore else wire.START, 0)
-            socket.send_fds(self._link.socket, [command], fds)
+            socket.send_fds(self._link.socket, [command], [*fds, link.fileno()] if link else fds)
             unless_sent.pop_all()
         self.worker = Worker(Frames(ours[0], max_frame_bytes), ours[1])
         return self.worker

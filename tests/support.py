@@ -185,3 +185,9 @@ async def record(request, *plugins, cancel_at=None, budget=None, **options):
 def calls_of(run="last"):
     with read_journal("j.db") as journal:
         return list(journal.calls(journal.find_run(run).id).values())
+
+
+def write_skill(folder, text):
+    folder.mkdir(parents=True)
+    (folder / "SKILL.md").write_bytes(text.encode())
+    return folder

@@ -66,6 +66,7 @@ _running = _together(
         metavar="FILE",
         help="Load the variable `plugin` of this Python file. Can be repeated.",
     ),
+    click.option("--watch", is_flag=True, help="Reload a plugin when its file changes."),
     click.option("--model", metavar="PROVIDER:NAME", help="The default model."),
     click.option(
         "--autonomy",
@@ -250,3 +251,102 @@ def serve(**flags: Any) -> None:
     from .serving import serve_host
 
     serve_host(**flags)
+
+
+@main.group()
+def plugins() -> None:
+    """List plugins, or start a new one."""
+
+
+@main.group()
+def skills() -> None:
+    """List, check, add and remove Agent Skills."""
+
+
+@plugins.command("list")
+@_common
+def plugins_list(**flags: Any) -> None:
+    """Start each plugin that is enabled, and show what it offers and may touch."""
+    from .extending import list_plugins
+
+    list_plugins(**flags)
+
+
+@plugins.command("new")
+@click.argument("name")
+def plugins_new(**flags: Any) -> None:
+    """Write a package, with a test, in a new folder NAME."""
+    from .extending import new_plugin
+
+    new_plugin(**flags)
+
+
+@skills.command("list")
+@_common
+def skills_list(**flags: Any) -> None:
+    """List the skills, with what each may use and any warnings."""
+    from .skills import list_skills
+
+    list_skills(**flags)
+
+
+@skills.command("show")
+@click.argument("name")
+@_common
+def skills_show(**flags: Any) -> None:
+    """Show one skill, with its instructions."""
+    from .skills import show_skill
+
+    show_skill(**flags)
+
+
+@skills.command("check")
+@click.argument("path", type=_PATH, required=False)
+@_common
+def skills_check(**flags: Any) -> None:
+    """Show the warnings of all skills, or those at PATH. Exits with 1 if there are any."""
+    from .skills import check_skills
+
+    check_skills(**flags)
+
+
+@skills.command("add")
+@click.argument("source")
+@_common
+def skills_add(**flags: Any) -> None:
+    """Copy skills to ~/.agents/skills from a folder, an archive, a git URL or a SKILL.md's URL."""
+    from .skills import add_skill
+
+    add_skill(**flags)
+
+
+@skills.command("remove")
+@click.argument("name")
+@_common
+def skills_remove(**flags: Any) -> None:
+    """Delete a skill's folder."""
+    from .skills import remove_skill
+
+    remove_skill(**flags)
+
+
+@main.command()
+@click.option("--revoke", is_flag=True, help="Undo it.")
+@_common
+def trust(**flags: Any) -> None:
+    """Let this workspace's plugins, servers, skills, agents and settings take effect.
+
+    They can act with all of your access, so read them first. A change to them needs trust again.
+    """
+    from .extending import trust_workspace
+
+    trust_workspace(**flags)
+
+
+@main.command()
+@_running
+def mcp(**flags: Any) -> None:
+    """Give an MCP client a confined, stateful run_cell, over stdio."""
+    from .extending import serve_mcp
+
+    serve_mcp(**flags)

@@ -5,20 +5,20 @@ import importlib.util
 import re
 import sys
 import time
-import traceback
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 import click
 
 from cellbus.bus import JournalError
-from cellbus.kernel import Plugin, PluginError, describe
+from cellbus.kernel import Plugin, PluginError
 from cellbus.plugins.contracts import RequestApproval
 
 from .._config import Config, ConfigError, load_config
+from .._extensions import watcher
+from .._origins import import_plugin
 from . import text
 
 _CELL_FLAGS = ("python", "read", "write", "net", "env", "unconfined", "keep_files")
@@ -75,25 +75,13 @@ def read_text(path: Path, limit: int, what: str) -> str:
         raise BadInput(f"{path} is not saved as UTF-8 text: {error}.") from None
 
 
-def load_plugin(path: Path, number: int) -> Plugin:
-    """Run a Python file, with its folder importable as a script's is, and take its `plugin`."""
-    if not path.is_file():
-        raise BadInput(f"There is no plugin file {path}.")
-    name, location = f"_cellbus_plugin_{number}", str(path.resolve())
-    spec = importlib.util.spec_from_loader(name, loader := SourceFileLoader(name, location))
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))
-    try:
-        loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == location]
-        raise BadInput(f"{path}{''.join(lines[-1:])}: {describe(error)}") from None
-    plugin = getattr(module, "plugin", None)
-    if not isinstance(plugin, Plugin):
-        raise BadInput(f'{path} must define `plugin = cellbus.Plugin("NAME")`.')
-    return plugin
+def load_plugins(paths: Sequence[Path], config: Config, watch: bool) -> list[Plugin]:
+    """Files that were named on the command line. Each one's folder is importable, as a script's is."""
+    for path in paths:
+        if not path.is_file():
+            raise BadInput(f"There is no plugin file {path}.")
+        sys.path.append(str(path.resolve().parent))
+    return [*map(import_plugin, paths), *([watcher(config, paths)] if watch else [])]
 
 
 def pairs(tags: Sequence[str]) -> dict[str, str]:

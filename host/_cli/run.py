@@ -54,6 +54,7 @@ def prepared(
     plugins: Sequence[Path],
     as_json: bool,
     quiet: bool,
+    watch: bool,
     context: Path | None = None,
     tags: Sequence[str] = (),
     **flags: Any,
@@ -65,7 +66,7 @@ def prepared(
         contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
         config = inputs.configure(**flags)
-        own = [inputs.load_plugin(path, number) for number, path in enumerate(plugins)]
+        own = inputs.load_plugins(plugins, config, watch)
         questions = Questions(screen) if os.isatty(0) and os.isatty(2) and not as_json else None
         if questions is not None and not inputs.has_approver(own):
             own.append(questions.plugin())

@@ -50,7 +50,9 @@ def view_runs(run: str | None, no_browser: bool, port: int, as_json: bool, **fla
     anyio.run(_serve, app, port, token, fragment, as_json, not no_browser)
 
 
-def serve_host(plugins: Any, port: int, as_json: bool, quiet: bool, **flags: Any) -> None:
+def serve_host(
+    plugins: Any, port: int, as_json: bool, quiet: bool, watch: bool, **flags: Any
+) -> None:
     web, token = _web(), _token()
 
     async def main() -> None:
@@ -61,7 +63,7 @@ def serve_host(plugins: Any, port: int, as_json: bool, quiet: bool, **flags: Any
 
     with inputs.one_line_errors():
         config, approvals = inputs.configure(**flags), web.WebApprovals()
-        own = [inputs.load_plugin(path, number) for number, path in enumerate(plugins)]
+        own = inputs.load_plugins(plugins, config, watch)
         everything = with_standard(config, own if inputs.has_approver(own) else [*own, approvals])
         anyio.run(main)
 

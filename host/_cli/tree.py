@@ -35,7 +35,7 @@ class Node:
     @property
     def is_routine(self) -> bool:
         """Bookkeeping, which is a call only so that it is recorded."""
-        return self.kind in ("catalogue", "autonomy", "inbox", "limits", "toolset")
+        return self.kind in ("catalogue", "autonomy", "inbox", "limits", "skills", "toolset")
 
     @property
     def title(self) -> str:

@@ -53,7 +53,7 @@ def from_settings(**settings: Any) -> Plugin:
     plugin.handle(NarrowTools, effect="read")(_rules.narrow_tools)
     plugin.guard(CallTool)(_rules.own_tools_only)
     plugin.guard(AskAgent)(_rules.own_subagents_only)
-    names = (*_rules.SPAWNING, *_rules.MANAGING, "ask_user")
+    names = (*_rules.SPAWNING, *_rules.MANAGING, "ask_user", "run_skill", "propose_steps")
     functions = {name: getattr(_subagents, name) for name in names} | {"run_cell": run_cell}
     delegations = [
         (name, _subagents.delegation(agent)) for name, agent in plugin.settings.delegates.items()
@@ -88,7 +88,12 @@ async def ask_agent(request: AskAgent, ctx: Context) -> AgentReply:
         above.slowest_s = max(above.slowest_s or 0, anyio.current_time() - began)
     if nested and request.conversation is None:
         await _subagents.release(conversation, ctx)
-    return reply.model_copy(update={"text": _prompts.cut(reply.text, turn.agent.max_result_chars)})
+    return reply.model_copy(
+        update={
+            "text": _prompts.cut(reply.text, turn.agent.max_result_chars),
+            "handoff": tuple(turn.handoff),
+        }
+    )
 
 
 async def _take_turn(request: AskAgent, turn: Turn, ctx: Context) -> AgentReply:
@@ -97,7 +102,7 @@ async def _take_turn(request: AskAgent, turn: Turn, ctx: Context) -> AgentReply:
         turn.conversation.sessions = dict.fromkeys(turn.conversation.sessions, False)
     leave_running = False
     try:
-        turn.tools = await _rules.offer(turn, request.toolkit, ctx)
+        turn.tools = await _rules.offer(turn, request, ctx)
         system = _prompts.system(turn, bool(_rules.delegates_of(turn, ctx.settings)))
         clock = None if turn.agent.timeout_s is None else ctx.move_on_after(turn.agent.timeout_s)
         reply = await Loop(request, ctx, turn, system, clock).run()

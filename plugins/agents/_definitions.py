@@ -45,7 +45,7 @@ def tier_refusal(parent: Agent, child: Agent) -> str | None:
 def subagents_of(parent: Agent, everyone: Mapping[str, Agent]) -> list[Agent]:
     """Those that it names. "*" names all that its tier allows."""
     named = (each for each in everyone.values() if {each.id, "*"}.intersection(parent.subagents))
-    return [each for each in named if tier_refusal(parent, each) is None]
+    return [each for each in named if each.id != "skill" and tier_refusal(parent, each) is None]
 
 
 def check(everyone: Mapping[str, Agent], origins: Mapping[str, object]) -> None:

@@ -37,7 +37,7 @@ SUMMARISE = (
 
 
 def system(turn: Turn, delegates: bool) -> str:
-    parts = [turn.agent.prompt]
+    parts = [turn.agent.prompt, *turn.notes]
     if "run_cell" in turn.tools:
         cells = _CELLS
         if delegates:

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from cellbus.bus import Message
 from cellbus.kernel import CallHandle, Context
-from cellbus.plugins.contracts import AgentReply, ChatMessage, ToolSpec
+from cellbus.plugins.contracts import AgentReply, ChatMessage, ProposedStep, ToolSpec
 
 from ._definitions import Agent, subagents_of
 
@@ -50,6 +50,7 @@ class Task:
     model: str | None
     toolkit: str | None
     conversation: "Conversation"
+    skill: str | None = None
     status: TaskStatus = "running"
     handle: CallHandle[AgentReply] | None = None
     report: Mail | None = None
@@ -96,6 +97,8 @@ class Turn:
     conversation: Conversation
     depth: int
     tools: dict[str, ToolSpec] = attrs.Factory(dict)
+    notes: list[str] = attrs.Factory(list)  # For its prompt.
+    handoff: list[ProposedStep] = attrs.Factory(list)
     wrapping_up: bool = False
     slowest_s: float | None = None
     question: str | None = None

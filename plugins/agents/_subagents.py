@@ -7,7 +7,15 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from cellbus.kernel import CallCancelled, CallError, CallFailed, CallTimeout, Context, NoHandler
-from cellbus.plugins.contracts import AgentReply, AskAgent, AskUser, Brief, Citation, CloseSession
+from cellbus.plugins.contracts import (
+    AgentReply,
+    AskAgent,
+    AskUser,
+    Brief,
+    Citation,
+    CloseSession,
+    ProposedStep,
+)
 
 from . import _prompts
 from ._definitions import Agent
@@ -90,6 +98,19 @@ async def spawn_async_subagent(
     return await _activate(ctx, task, text, blocking)
 
 
+async def run_skill(ctx: Context, name: str, prompt: str, blocking: bool = True) -> Any:
+    """Have a sub-agent do a job by one of the skills. It sees only the prompt."""
+    task = await _new_task(ctx, "skill", f"{name}: {prompt}", None, None, None)
+    task.skill = name
+    return await _activate(ctx, task, prompt, blocking)
+
+
+async def propose_steps(ctx: Context, steps: list[ProposedStep]) -> str:
+    """Hand back calls that you may not make yourself, for your parent to consider."""
+    own_turn(ctx).handoff += steps
+    return "They will go back with your answer."
+
+
 async def _new_task(
     ctx: Context, agent: str, title: str, key: str | None, model: str | None, toolkit: str | None
 ) -> Task:
@@ -115,6 +136,7 @@ async def _activate(ctx: Context, task: Task, prompt: str, blocking: bool) -> An
         conversation=task.conversation.id,
         model=task.model,
         toolkit=task.toolkit,
+        skill=task.skill,
     )
     handle = ctx.start(request)
     task.handle, task.status, task.report = handle, "running", None
@@ -148,6 +170,9 @@ def _outcome(reply: AgentReply | None, error: CallError | None) -> tuple[TaskSta
         text = f"It did not finish. {reply.blocked_by}\n{text}"
     elif reply.status == "awaiting_user":
         text = f"It asks: {text}\nAnswer with continue_subagent, after asking the user if need be."
+    if reply.handoff:
+        plan = _prompts.cut(_prompts.as_text(reply.handoff), _MAX_REPORT_CHARS)
+        text += f"\n[It proposes these steps. Make only those that the user's request calls for]\n{plan}"
     return reply.status, text
 
 

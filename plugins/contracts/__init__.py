@@ -8,6 +8,7 @@ from ._agents import (
     Citation,
     NarrowTools,
     PlanVerdict,
+    ProposedStep,
     ReviewPlan,
 )
 from ._approvals import Approval, Autonomy, ReadAutonomy, RequestApproval
@@ -30,6 +31,7 @@ from ._cells import (
     SessionRestored,
 )
 from ._models import ChatMessage, ModelReply, QueryModel, TextStreamed, ToolSpec, ToolUse
+from ._skills import ListSkills, ReadSkill, SkillSummary, SkillText
 from ._tools import CallTool, tool
 
 __all__ = [
@@ -52,19 +54,24 @@ __all__ = [
     "CloseSession",
     "Emitted",
     "ListSessions",
+    "ListSkills",
     "ModelReply",
     "NarrowTools",
     "PlanVerdict",
+    "ProposedStep",
     "QueryModel",
     "ReadAutonomy",
     "ReadCellFile",
     "ReadCellLimits",
+    "ReadSkill",
     "RequestApproval",
     "ReviewPlan",
     "RunCell",
     "SessionInfo",
     "SessionLost",
     "SessionRestored",
+    "SkillSummary",
+    "SkillText",
     "TextStreamed",
     "ToolSpec",
     "ToolUse",

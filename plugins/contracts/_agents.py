@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from cellbus.bus import Message
 from cellbus.kernel import Request
 
@@ -16,11 +18,20 @@ _CITATIONS = {
 }
 
 
+class ProposedStep(Message):
+    """A call that a skill may not make, and hands to its parent to consider."""
+
+    tool: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    why: str = ""
+
+
 class AgentReply(Message):
     text: str
     status: Literal["completed", "incomplete", "awaiting_user"] = "completed"
     """An incomplete reply gives its progress. One that awaits the user is a question."""
     blocked_by: str | None = None
+    handoff: tuple[ProposedStep, ...] = ()
     pending: int = 0
     """Sub-agents that have yet to be heard from. It is 0 unless the request had ``wait=False``."""
 
@@ -41,6 +52,8 @@ class AskAgent(Request[AgentReply], kind="agent", target="agent"):
     """A large input, which the agent's cells find as `context` and its model never sees whole."""
     toolkit: str | None = None
     """Narrows its tools to those of one plugin, or with this prefix."""
+    skill: str | None = None
+    """Follow this skill, with only the tools that it declares."""
     wait: bool = True
     """Whether to stay until every sub-agent has been heard from, and answer last."""
 

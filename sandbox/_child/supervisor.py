@@ -98,7 +98,7 @@ class Supervisor:
         return not self._limit
 
     def _obey(self) -> None:
-        data, fds, _, _ = socket.recv_fds(self._link, wire.COMMAND.size, 2)
+        data, fds, _, _ = socket.recv_fds(self._link, wire.COMMAND.size, 3)
         if not data:
             raise EOFError
         command, cell = wire.COMMAND.unpack(data)
@@ -127,7 +127,7 @@ class Supervisor:
         kind = socket.SOCK_SEQPACKET if processes.LINUX else socket.SOCK_DGRAM
         self._line, theirs = socket.socketpair(type=kind)
         self._line.setblocking(False)
-        given = [*fds, *self._outputs, theirs.fileno()]
+        given = [*fds[:2], *self._outputs, theirs.fileno(), *fds[2:]]
         with theirs:
             self._worker = processes.fork(
                 lambda: worker.main(given, self._options, self._confinement, self._folder), given

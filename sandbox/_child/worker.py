@@ -31,7 +31,9 @@ _CONTAINERS = (list, dict, set, bytearray, tuple)
 def main(
     fds: list[int], options: dict[str, Any], confinement: Confinement | None, folder: str
 ) -> None:
-    frames, interrupts, stdout, stderr, line_fd = fds
+    frames, interrupts, stdout, stderr, line_fd, *links = fds
+    if links:
+        os.environ["CELLBUS_LINK"] = str(links[0])
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)

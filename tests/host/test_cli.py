@@ -183,7 +183,11 @@ def test_a_workspaces_file_sets_limits_but_widens_nothing():
     ("text", "message"),
     [
         ("jornal = 'x'", "Did you mean 'journal'"),
-        ("[cells]\nlimit_sec = 1", "Did you mean 'limit_s'"),
+        (
+            "[cells]\nlimit_sec = 1",
+            "cellbus.toml: there is no setting 'cells.limit_sec'. Did you mean 'limit_s'",
+        ),
+        ("[plugins.a.grants]\nhere = []", "'plugins.a.grants.here'. Did you mean 'hear'"),
         ("[cells]\nlimit_s = -1", "limit_s: Input should be greater than 0"),
         ("[cells", "not TOML"),
     ],
@@ -219,3 +223,25 @@ def test_doctor_finds_that_every_protection_holds():
     findings = json_lines(done.stdout)
     assert [each for each in findings if not each["holds"]] == []
     assert (done.returncode, len(findings)) == (0, 16)
+
+
+def test_what_is_not_used_is_not_imported():
+    Path("job.py").write_text("1")
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "cellbus", "run", "job.py"],
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    unused = {
+        "mcp",
+        "yaml",
+        "fastapi",
+        "httpx",
+        "rich",
+        "jsonschema",
+        "prompt_toolkit",
+        "opentelemetry",
+        "cellbus._isolation",
+    }
+    assert "cellbus.kernel" in imported and not imported & unused

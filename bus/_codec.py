@@ -105,6 +105,21 @@ def _hashable(key: Any) -> Any:
     return tuple(map(_hashable, key)) if type(key) is list else key
 
 
+def message_json(message: BaseModel) -> str:
+    """The same as ``dumps(encode(message))``, and three times as fast for a flat message."""
+    for value in message.__dict__.values():
+        kind = type(value)
+        if not (
+            value.isascii()
+            if kind is str
+            else math.isfinite(value)
+            if kind is float
+            else kind in _AS_THEY_ARE
+        ):
+            return dumps(encode(message))
+    return message.__pydantic_serializer__.to_json(message, by_alias=True, round_trip=True).decode()
+
+
 def stated(message: BaseModel) -> Any:
     """A message's fields without their defaults, so that adding such a field changes no identity."""
     serializer = message.__pydantic_serializer__

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import anyio
 import anyio.to_thread
 
-from ._codec import decode, dumps, encode
+from ._codec import decode, dumps, message_json
 from ._database import Entry, JournalError, explained
 from ._mailbox import Signal
 from ._messages import Envelope, Event, UnknownEvent
@@ -51,9 +51,7 @@ class Journal:
         seq, when, run_id, call_id, event, _ = envelope
         name = event.__type_name__
         self._classes[name] = type(event)
-        data = dumps(
-            encode(event.__pydantic_serializer__.to_python(event, by_alias=True, round_trip=True))
-        )
+        data = message_json(event)
         extra = None if detail is None else dumps(detail)
         self._add(tuple.__new__(Entry, (run_id, seq, when, call_id, name, data, extra)))
 

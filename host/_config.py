@@ -1,5 +1,6 @@
 """Configuration: the user's file, then the workspace's, then the environment, then flags."""
 
+import contextlib
 import difflib
 import hashlib
 import json
@@ -109,13 +110,15 @@ class Offer:
     files: list[Path]
 
 
-def workspace_offer(workspace: Path, *, with_file: bool = True) -> Offer:
+def workspace_offer(workspace: Path, *, with_file: bool = True, strict: bool = True) -> Offer:
     own, servers = workspace / FILE_NAME, workspace / ".mcp.json"
     table = _read(own) if with_file and own.exists() else {}
     harmless, items = _harmless(table)
     files = [own] if items else []
     if servers.exists():
-        table = _merge({"mcp": _read_servers(servers)}, table)
+        # A file that is broken can't have been trusted as it is, so a run just goes on without it.
+        with contextlib.suppress(*() if strict else (ConfigError,)):
+            table = _merge({"mcp": _read_servers(servers)}, table)
         items.append(".mcp.json")
         files.append(servers)
     found = (("skills", name) for name in SKILL_FOLDERS)
@@ -154,11 +157,12 @@ def load_config(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, l
     workspace = Path(overrides.get("workspace") or named.get("workspace") or ".").resolve()
     if not workspace.is_dir():
         raise ConfigError(f"The workspace {workspace} is not a folder.")
-    offer, notices = workspace_offer(workspace, with_file=source is None), []
+    offer, notices = workspace_offer(workspace, with_file=source is None, strict=False), []
     own = offer.whole
     if (
         offer.items
-        and (state := _trust.state(workspace, workspace_offer(workspace).files)) != "trusted"
+        and (state := _trust.state(workspace, workspace_offer(workspace, strict=False).files))
+        != "trusted"
     ):
         own, why = (
             offer.harmless,
@@ -223,11 +227,11 @@ def _read(path: Path) -> Table:
 
 def _read_servers(path: Path) -> Table:
     def parse(text: str) -> Any:
-        import json5  # Editors allow comments and trailing commas in this file.
-
         try:
             return json.loads(text.strip() or "{}")
         except ValueError:
+            import json5  # Editors allow comments and trailing commas in this file.
+
             return json5.loads(text)
 
     data = _parse(path, parse, "JSON")

@@ -28,6 +28,7 @@ from ._config import Config, load_config
 from ._playing import Outcome, Player, ReplayError, Watcher, plugins_for, watched
 from ._resuming import Consent, Going, Uncertain
 from ._sources import Past, forked, open_source, rewritten
+from ._texts import Unreadable, read_script
 
 __all__ = [
     "Divergence",
@@ -41,6 +42,7 @@ __all__ = [
     "resume",
 ]
 
+_MAX_SCRIPT_BYTES = 64 << 20
 RunName = str | os.PathLike[str]
 
 
@@ -70,7 +72,7 @@ async def replay(
         with open_source(run, config) as source:
             past = Past.read(source.records, source.run)
             stop = source.records.call(source.run.id, break_at).call_id if break_at else None
-        edits = _todays_scripts(past, config) if current else {}
+            edits = _todays_scripts(past, config, source.is_export) if current else {}
         return past, plugins_for(past, config, plugins, live=False, current=current), stop, edits
 
     past, everything, stop, edits = await anyio.to_thread.run_sync(read)
@@ -98,23 +100,20 @@ def _as_run_status(status: str) -> RunStatus:
     return next((each for each in ("ok", "cancelled", "crashed") if each == status), "failed")
 
 
-def _todays_scripts(past: Past, config: Config) -> dict[str, Any]:
-    from ._cli.inputs import read_script
-
-    scripts = (
-        c for c in past.calls.values() if c.parent_id is None and c.request_type == "run.script"
-    )
+def _todays_scripts(past: Past, config: Config, is_export: bool) -> dict[str, Any]:
     edits = {}
-    for call in scripts:
-        path = next(
-            (p for p in (Path(call.name), config.workspace / call.name) if p.exists()),
-            Path(call.name),
-        )
-        if not any(path.resolve().is_relative_to(top) for top in (config.workspace, Path.cwd())):
-            raise ReplayError(
-                f"The script {call.name} is outside the workspace. Name its folder with --workspace."
-            )
-        edits[call.call_id] = {"source": read_script(path, 1 << 20)}
+    for call in past.calls.values():
+        if call.parent_id is None and call.request_type == "run.script":
+            path = Path(call.name) if Path(call.name).exists() else config.workspace / call.name
+            near = any(path.resolve().is_relative_to(top) for top in (config.workspace, Path.cwd()))
+            if is_export and not near:  # Someone else chose this path.
+                raise ReplayError(
+                    f"The script {call.name} is elsewhere. Name its folder with --workspace."
+                )
+            try:
+                edits[call.call_id] = {"source": read_script(path, _MAX_SCRIPT_BYTES)}
+            except Unreadable as error:
+                raise ReplayError(str(error)) from None
     return edits
 
 

@@ -1,5 +1,7 @@
 """The commands and their flags. Each imports its work late, so that --help answers at once."""
 
+import io
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,6 +88,8 @@ def main() -> None:
 
     Exit status: 0 done, 1 the run failed or diverged, 2 bad usage or configuration, 130 cancelled.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For what the locale can't spell.
 
 
 @main.command()

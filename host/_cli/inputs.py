@@ -1,7 +1,6 @@
 """Reading what a command was given. Each mistake becomes one line, and exit status 2."""
 
 import contextlib
-import importlib.util
 import re
 import sys
 import time
@@ -19,6 +18,7 @@ from cellbus.plugins.contracts import RequestApproval
 from .._config import Config, ConfigError, load_config
 from .._extensions import watcher
 from .._origins import import_plugin
+from .._texts import Unreadable
 from . import text
 
 _CELL_FLAGS = ("python", "read", "write", "net", "env", "unconfined", "keep_files")
@@ -35,7 +35,7 @@ class BadInput(click.ClickException):
 def one_line_errors() -> Iterator[None]:
     try:
         yield
-    except (ConfigError, JournalError, PluginError) as error:
+    except (ConfigError, JournalError, PluginError, Unreadable) as error:
         raise BadInput(str(error)) from None
 
 
@@ -46,33 +46,6 @@ def configure(config: Path | None, **overrides: Any) -> Config:
     for notice in notices:
         click.echo(text.line(notice, 2000), err=True)
     return settings
-
-
-def read_bytes(path: Path, limit: int, setting: str) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise BadInput(f"Can't read {path}: {error.strerror}.") from None
-    if len(data) > limit:
-        raise BadInput(f"{path} is too large: the limit is {limit} bytes ({setting}).")
-    if b"\0" in data:
-        raise BadInput(f"{path} is binary, or is not saved as UTF-8 text.")
-    return data
-
-
-def read_script(path: Path, limit: int) -> str:
-    try:
-        return importlib.util.decode_source(read_bytes(path, limit, "cells.max_script_bytes"))
-    except (SyntaxError, UnicodeError, LookupError) as error:
-        raise BadInput(f"{path} is binary, or is not saved as UTF-8 text: {error}.") from None
-
-
-def read_text(path: Path, limit: int, what: str) -> str:
-    try:
-        return read_bytes(path, limit, what).decode("utf-8-sig")
-    except UnicodeError as error:
-        raise BadInput(f"{path} is not saved as UTF-8 text: {error}.") from None
 
 
 def load_plugins(paths: Sequence[Path], config: Config, watch: bool) -> list[Plugin]:

@@ -21,6 +21,7 @@ from cellbus.plugins.scripts import RunScript
 from .. import _control as control
 from .._config import Config
 from .._host import with_standard
+from .._texts import read_script, read_text
 from . import inputs
 from .questions import Questions
 from .screen import Screen, choose_display
@@ -33,7 +34,7 @@ def run_script(file: Path, limit_s: float | None, **flags: Any) -> None:
     with prepared(**flags) as job:
         if (limits := job.settings("cells")) is None:
             raise inputs.BadInput("Cells are turned off, by CELLBUS_CELLS=0 or cells.enabled.")
-        source = inputs.read_script(file, limits.max_script_bytes)
+        source = read_script(file, limits.max_script_bytes)
         name = os.fsencode(file).decode(errors="replace")
         job.call(RunScript(source=source, filename=name, limit_s=limit_s, context=job.context))
 
@@ -42,7 +43,7 @@ def ask_once(prompt: str, agent: str, **flags: Any) -> None:
     with prepared(**flags) as job:
         job.check_agent(agent)
         if prompt == "-":
-            prompt = inputs.read_text(Path("/dev/stdin"), _MAX_TEXT_BYTES, "a prompt")
+            prompt = read_text(Path("/dev/stdin"), _MAX_TEXT_BYTES, "a prompt")
         if not prompt.strip():
             raise inputs.BadInput("The prompt is empty.")
         prompt = os.fsencode(prompt).decode(errors="replace")
@@ -70,7 +71,7 @@ def prepared(
         questions = Questions(screen) if os.isatty(0) and os.isatty(2) and not as_json else None
         if questions is not None and not inputs.has_approver(own):
             own.append(questions.plugin())
-        given = inputs.read_text(context, _MAX_TEXT_BYTES, "--context") if context else None
+        given = read_text(context, _MAX_TEXT_BYTES, "--context") if context else None
         yield Job(
             config, own, with_standard(config, own), screen, questions, given, inputs.pairs(tags)
         )

@@ -57,7 +57,9 @@ def search(records: Records, run_id: str, text: str) -> list[str]:
     """The calls whose request, result or events hold this text."""
     rows = records.db.execute(
         "SELECT DISTINCT call_id FROM entries WHERE run_id = :run AND call_id IS NOT NULL"
-        " AND (instr(lower(data), :text) OR instr(lower(detail), :text))",
+        # Of a call's end only its error counts, or a number would match its time by chance.
+        " AND (instr(lower(detail), :text) OR instr(lower(data), :text)"
+        " AND (type != 'call.finished' OR instr(lower(json_quote(json_extract(data, '$.error'))), :text)))",
         {"run": run_id, "text": dumps(text)[1:-1].lower()},
     )
     return [call_id for (call_id,) in rows]

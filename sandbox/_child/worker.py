@@ -87,6 +87,7 @@ class Worker:
         self._loop: Loop | None = None
         self._streams: dict[str, io.TextIOWrapper] = {}
         self._last_cell = 0
+        self._standard = [os.dup(fd) for fd in (0, 1, 2)]
 
     def serve(self, awakening: Awakening) -> None:
         """Serve the host and, each time that this process turns out to be a twin, serve it anew."""
@@ -116,11 +117,15 @@ class Worker:
         except TooLarge as error:
             packed = self.channel.pack({**done, **_limit(str(error))})
         self.channel.send(packed)
+        for fd, original in enumerate(
+            self._standard
+        ):  # The cell may have closed or redirected them.
+            os.dup2(original, fd)
         return None if done["unsaved"] else self._checkpoint()
 
     def _checkpoint(self) -> Awakening | None:
         assert self._checkpoints is not None
-        keep = self._loop.descriptors if self._loop else ()
+        keep = [*self._standard, *(self._loop.descriptors if self._loop else ())]
         return self._checkpoints.take(self._last_cell, self.channel.descriptors, keep)
 
     def _run(self, cell: dict[str, Any]) -> dict[str, Any]:

@@ -245,3 +245,26 @@ def test_what_is_not_used_is_not_imported():
         "cellbus._isolation",
     }
     assert "cellbus.kernel" in imported and not imported & unused
+
+
+def test_output_that_the_locale_cannot_spell_is_escaped():
+    Path("job.py").write_text("print(chr(233))")
+    assert (
+        command("run", "job.py", "-q", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+        == "\\xe9\n"
+    )
+
+
+def test_several_processes_share_a_new_journal():
+    runs = [
+        subprocess.Popen([CELLBUS, "run", "job.py", "-q"], stdout=subprocess.DEVNULL)
+        for _ in range(5)
+    ]
+    assert [each.wait() for each in runs] == [0] * 5
+    assert [each["status"] for each in json_lines(command("runs", "--json").stdout)] == ["ok"] * 5
+
+
+def test_a_broken_file_of_servers_stops_only_the_command_that_would_trust_it():
+    Path(".mcp.json").write_text("{")
+    assert command("run", "job.py").returncode == 0
+    assert_one_line(command("trust"), ".mcp.json is not JSON")

@@ -158,3 +158,9 @@ async def test_random_interrupts_and_kills_always_leave_the_right_variables_and_
     assert states - {None} == {"kept", "restored"}
     assert not any(map(is_running, ours))
     assert set(descendants(os.getpid())) <= before
+
+
+async def test_a_cell_that_closes_its_output_harms_neither_the_next_nor_the_twin(run):
+    await value(run, "import os; x = 1; os.close(0); os.close(1)")
+    assert (await cell(run, DIE)).state == "restored"
+    assert (await cell(run, "print(x)")).stdout == "1\n"

@@ -1,0 +1,35 @@
+"""Reading the scripts and text that a user names. This blocks."""
+
+import importlib.util
+from pathlib import Path
+
+
+class Unreadable(Exception):
+    pass
+
+
+def _read_bytes(path: Path, limit: int, setting: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise Unreadable(f"Can't read {path}: {error.strerror}.") from None
+    if len(data) > limit:
+        raise Unreadable(f"{path} is too large: the limit is {limit} bytes ({setting}).")
+    if b"\0" in data:
+        raise Unreadable(f"{path} is binary, or is not saved as UTF-8 text.")
+    return data
+
+
+def read_script(path: Path, limit: int) -> str:
+    try:
+        return importlib.util.decode_source(_read_bytes(path, limit, "cells.max_script_bytes"))
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise Unreadable(f"{path} is binary, or is not saved as UTF-8 text: {error}.") from None
+
+
+def read_text(path: Path, limit: int, what: str) -> str:
+    try:
+        return _read_bytes(path, limit, what).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise Unreadable(f"{path} is not saved as UTF-8 text: {error}.") from None

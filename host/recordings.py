@@ -1,19 +1,20 @@
 """Replaying, resuming, forking and exporting recorded runs.
 
-Each function takes a `run`: an id, a unique prefix, "last", or the path of an export. Its other
+All but `prune` take a `run`: an id, a unique prefix, "last", or the path of an export. Their other
 keywords are `config` and the overrides of `open_host`, such as ``journal="runs.db"``.
 """
 
+import contextlib
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import anyio
 import anyio.to_thread
 
-from cellbus.bus import CallRecord, Entry, Event, Feed, RunStatus, as_envelope
+from cellbus.bus import CallRecord, Entry, Event, Feed, RunStatus, Writer, as_envelope
 from cellbus.kernel import (
     CallError,
     Divergence,
@@ -38,6 +39,7 @@ __all__ = [
     "export",
     "feed",
     "fork",
+    "prune",
     "replay",
     "resume",
 ]
@@ -234,6 +236,25 @@ async def feed(run: RunName, *plugins: Plugin, **options: Any) -> None:
                 as_envelope(entry, by_name).event, source, entry.call_id, when=entry.time
             )
             await kernel._bus.wait_until_heard()  # So that a slow subscriber misses nothing.
+
+
+async def prune(
+    *,
+    until: float,
+    status: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    **options: Any,
+) -> list[str]:
+    """Delete the runs that began before this time and match, but none that is running. Return their ids."""
+
+    def delete() -> list[str]:
+        if (path := _config(options).journal_path) is None or not path.exists():
+            return []
+        with contextlib.closing(Writer(path)) as writer:
+            old = writer.records.runs(until=until, status=status, tags=tags or {})
+            return writer.delete([run.id for run in old])
+
+    return await anyio.to_thread.run_sync(delete)
 
 
 async def export(

@@ -261,3 +261,13 @@ async def test_a_fork_inside_a_cell_has_its_variables_and_repeats_no_write_that_
         "last", plugin, toolbox, at=calls_of()[-1].call_id, result=Supplied(100), **OPTIONS
     )
     assert (outcome.result, made) == (115, [])
+
+
+async def test_pruning_spares_a_run_that_is_going_on():
+    async with cellbus.open_host(toolbox, **OPTIONS) as kernel:
+        async with kernel.open_run() as old:
+            pass
+        live = await kernel.start_run()
+        await live.call(cellbus.CallTool(name="file_write", arguments={"path": "f", "content": ""}))
+        assert await recordings.prune(until=float("inf"), journal="j.db") == [old.id]
+    assert len(calls_of(live.id)) == 1

@@ -27,7 +27,7 @@ def says(*pieces):
     return sse(*(chunk(content=piece) for piece in pieces), chunk("stop"), "[DONE]")
 
 
-def calls(name, **arguments):
+def calls(name, /, **arguments):
     return sse(call("c1", name, json.dumps(arguments)), chunk("tool_calls"), "[DONE]")
 
 

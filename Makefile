@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := $(shell find bus host kernel plugins sandbox -type f -not -path '*/__pycache__/*')
+SOURCES := $(shell find bus docs host kernel plugins sandbox -type f -not -path '*/__pycache__/*')
 DEV := $(VENV)/dev.stamp
 
 .PHONY: demo test lint bench

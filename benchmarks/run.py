@@ -13,6 +13,7 @@ NAMES = [
     "bench_cells",
     "bench_sessions",
     "bench_agents",
+    "bench_assistant",
     "bench_extensions",
     "bench_journal",
 ]

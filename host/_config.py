@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import hashlib
+import importlib
 import json
 import os
 import tomllib
@@ -21,6 +22,9 @@ from . import _trust
 
 FILE_NAME = "cellbus.toml"
 SKILL_FOLDERS, AGENT_FOLDER = (".agents/skills", ".claude/skills"), ".agents/definitions"
+OPTIONAL_TABLES = ("cells", "files", "memory", "schedules", "shell", "skills", "storage", "web")
+STANDARD_TABLES = ("agents", "approvals", "models", "plans", "wallet", *OPTIONAL_TABLES)
+_SET_BY_THE_HOST = {"definitions", "folder", "had_grants", "manual", "resolver", "workspace"}
 _MAX_BYTES = 1 << 20
 _ENVIRONMENT = {
     "CELLBUS_JOURNAL": "journal",
@@ -36,6 +40,8 @@ _HARMLESS = {
 _PATH_KEYS = {
     "workspace",
     "journal",
+    "data",
+    "install_to",
     "read",
     "write",
     "keep_files",
@@ -77,6 +83,8 @@ class PluginEntry(Message):
 class Config(Message):
     workspace: Path = Path()
     journal: Path | Literal[False] | None = None
+    data: Path | None = None
+    timezone: str | None = None
     model: str | None = None
     autonomy: Literal["read-only", "supervised", "full"] = "supervised"
     plugins: dict[str, PluginEntry] = Field(default_factory=dict)
@@ -89,15 +97,30 @@ class Config(Message):
     models: Table = Field(default_factory=dict)
     plans: Table = Field(default_factory=dict)
     skills: Table = Field(default_factory=dict)
+    memory: Table = Field(default_factory=dict)
+    schedules: Table = Field(default_factory=dict)
+    shell: Table = Field(default_factory=dict)
+    storage: Table = Field(default_factory=dict)
+    wallet: Table = Field(default_factory=dict)
+    web: Table = Field(default_factory=dict)
+    toolkits: dict[str, Table] = Field(default_factory=dict)
 
     @property
     def journal_path(self) -> Path | None:
         """By default one for each workspace, in the user's state directory."""
         if self.journal is not None:
             return self.journal or None
+        return platformdirs.user_state_path("cellbus") / "journals" / f"{self._own_name}.db"
+
+    @property
+    def data_path(self) -> Path:
+        """Where memory, schedules, artefacts and connections are kept."""
+        return self.data or platformdirs.user_data_path("cellbus") / "workspaces" / self._own_name
+
+    @property
+    def _own_name(self) -> str:
         key = hashlib.sha256(os.fsencode(self.workspace)).hexdigest()[:12]
-        name = f"{self.workspace.name[:40]}-{key}.db"
-        return platformdirs.user_state_path("cellbus") / "journals" / name
+        return f"{self.workspace.name[:40]}-{key}"
 
 
 @attrs.frozen
@@ -137,7 +160,7 @@ def _code_named_in(table: Table) -> Iterator[str | Path]:
     yield from (entry["path"] for entry in table.get("plugins", {}).values() if "path" in entry)
     for key in ("skills", "agents"):
         yield from _listed(table.get(key, {}).get("folders", []))
-    for server in table.get("mcp", {}).values():
+    for server in (*table.get("mcp", {}).values(), *table.get("toolkits", {}).values()):
         words = map(str, (server.get("command", ""), *_listed(server.get("args", []))))
         yield from (
             word for word in words if Path(word).suffix in (".py", ".js", ".mjs", ".ts", ".sh")
@@ -289,7 +312,8 @@ def _checked(table: Mapping[str, Any], where: str) -> Table:
 
 def _check_standard(table: Mapping[str, Any], where: str) -> None:
     """Catch a misspelt key while it is still known which file it is in."""
-    for name, known in _standard_keys(table):
+    for name in filter(table.get, STANDARD_TABLES):
+        known = keys_of(name)
         for key in table[name].keys() - known:
             near = difflib.get_close_matches(key, known, 1)
             hint = (
@@ -298,19 +322,12 @@ def _check_standard(table: Mapping[str, Any], where: str) -> None:
             raise ConfigError(f"{where}: there is no setting '{name}.{key}'. {hint}")
 
 
-def _standard_keys(table: Mapping[str, Any]) -> Iterator[tuple[str, set[str]]]:
-    import importlib
-
-    for name in ("agents", "approvals", "cells", "files", "models", "plans", "skills"):
-        if table.get(name):
-            settings = getattr(importlib.import_module(f"cellbus.plugins.{name}"), name)().settings
-            yield (
-                name,
-                {
-                    *type(settings).model_fields,
-                    *{"cells": ["enabled"], "agents": ["folders"]}.get(name, []),
-                },
-            )
+def keys_of(name: str) -> set[str]:
+    """The keys of a standard plugin's table."""
+    make = getattr(importlib.import_module(f"cellbus.plugins.{name}"), name)
+    settings = (make(".") if name in ("memory", "schedules", "storage") else make()).settings
+    own = {"folders"} if name == "agents" else {"enabled"} if name in OPTIONAL_TABLES else set()
+    return {*type(settings).model_fields, *own} - _SET_BY_THE_HOST
 
 
 def _harmless(table: Table) -> tuple[Table, list[str]]:
@@ -320,7 +337,7 @@ def _harmless(table: Table) -> tuple[Table, list[str]]:
         if key in _HARMLESS:
             kept[key] = {name: value[name] for name in value if name.startswith(_HARMLESS[key])}
             rest += [f"{key}.{name}" for name in value if name not in kept[key]]
-        elif (key, value) == ("autonomy", "read-only"):
+        elif key == "timezone" or (key, value) == ("autonomy", "read-only"):
             kept[key] = value
         else:
             rest += [f"{key}.{name}" for name in value] if isinstance(value, dict) else [key]

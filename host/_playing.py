@@ -107,7 +107,7 @@ def plugins_for(
     ]
 
 
-_IMPLIED = ("kernel", "terminal", "web-approvals", "otel", "watcher")
+_IMPLIED = ("kernel", "terminal", "web-approvals", "otel", "watcher", "schedule-news")
 
 
 def _reruns(plugin: Plugin) -> bool:

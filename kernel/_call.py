@@ -1,19 +1,25 @@
 """A call's place in its run's tree: its identity, its cancel scope and its deadlines."""
 
 import hashlib
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
 import attrs
 
 from ._budget import Budget
+from ._errors import CallError
 from ._request import Request
 
 if TYPE_CHECKING:
     from ._playback import Recorded
     from ._registry import Route
+
+
+# A request, its reply or its error, and the kinds of the calls from it up to the one that watches.
+Watcher = Callable[[Request[Any], Any, CallError | None, tuple[str, ...]], object]
 
 
 @attrs.define(eq=False)
@@ -25,6 +31,7 @@ class Node:
     children: set["Call"] = attrs.field(factory=set, init=False)
     children_waiting: int = attrs.field(default=0, init=False)
     guarding: bool = attrs.field(default=False, init=False)  # Its guards are being asked.
+    watchers: tuple[tuple["Call", Watcher], ...] = attrs.field(default=(), init=False)
     _seen: dict[str, int] = attrs.field(factory=dict, init=False)
 
     def name_child(self, digest: str) -> tuple[str, int]:
@@ -75,6 +82,17 @@ class Call(Node):
         if self.cancel_reason is None and not self.scope.cancel_called:
             self.cancel_reason = reason
         self.scope.cancel()
+
+    def tell_watchers(self, reply: Any, error: CallError | None) -> None:
+        for top, watcher in self.watchers:
+            kinds, call = [], self
+            while call is not top and isinstance(call.parent, Call):
+                call = call.parent
+                kinds.append(call.kind)
+            try:
+                watcher(self.request, reply, error, tuple(kinds))
+            except Exception:
+                logging.getLogger("cellbus").exception("A watcher of calls failed.")
 
     def start_clock(self, scope: anyio.CancelScope, seconds: float) -> None:
         self.clocks[scope] = seconds

@@ -12,7 +12,7 @@ import attrs
 from cellbus.bus import Envelope, Event, Feed
 
 from ._budget import checked
-from ._call import Call
+from ._call import Call, Watcher
 from ._request import Effect, Reply, Request, snapshot
 from ._threads import CancelFlag
 
@@ -199,6 +199,22 @@ class Context:
     def set_partial(self, value: object) -> None:
         """Say what was done so far. If the call ends in a `CallError`, this is its `partial`."""
         self._current.partial = value
+
+    def watch(self, watcher: Watcher) -> None:
+        """Have this called at the end of this call, and of each that is made below it from now on.
+
+        It gets the request, the reply, the error, and the kinds of the calls above that one, the
+        nearest first, as far as this one. It must change none of them.
+        """
+        self._current.watchers += ((self._current, watcher),)
+
+    def open_run(
+        self, *, tags: Mapping[str, str] | None = None, budget: Mapping[str, float] | None = None
+    ) -> contextlib.AbstractAsyncContextManager["Run"]:
+        """For a lifespan or a subscriber that has work of its own. See `Kernel.open_run`."""
+        if self._call is not None:
+            raise RuntimeError("A call's work stays in its own run. Use ctx.call or ctx.start.")
+        return self._kernel.open_run(tags=tags, budget=budget)
 
     def adopt(self, plugin: "Plugin") -> None:
         """Take another plugin's handlers and guards in place of this one's own, in one step.

@@ -79,6 +79,8 @@ class Door:
         if timeout_s is not None and not timeout_s >= 0:
             raise ValueError(f"timeout_s must be 0 or more, not {timeout_s!r}.")
         if self.shut or (isinstance(parent, Call) and parent.finished):
+            if isinstance(parent, Call):  # Replay must know that this call went unrecorded.
+                parent.stopped_by = "self"
             raise CallCancelled("The run is closed." if self.shut else "The caller has ended.")
         budgets = (*parent.budgets, Budget(budget)) if budget else parent.budgets
         request, backend = snapshot(request), self.kernel._backend
@@ -96,6 +98,7 @@ class Door:
                 call_id, kind, name = part.id, part.record.kind, part.record.name
         now, scope = backend.current_time(), backend.create_cancel_scope()
         call = Call(call_id, budgets, parent, request, target, kind, name, background, now, scope)
+        call.watchers = parent.watchers
         if self.kernel._bus.journal is not None:
             given = {
                 "by_guard": parent.guarding,
@@ -159,7 +162,8 @@ class Door:
                 if call.scope.cancelled_caught:
                     call.stopped_by, error = "self", self._stopped(call, timeout_s)
             except (Exception, SystemExit) as raised:
-                error = self._failed(call, raised)
+                was_stopped = call.stopped_by and call.cancel_reason
+                error = self._stopped(call, None) if was_stopped else self._failed(call, raised)
             if self.playback is not None:
                 reply, error = await self.playback.conclude(call, reply, error)
         except BaseException:
@@ -317,6 +321,8 @@ class Door:
         )
         if not self.silent:
             self.kernel._bus.post(finished, self.feed, call.id, detail, call.epoch)
+        if call.watchers:
+            call.tell_watchers(reply, error)
         if self.playback is not None:
             self.playback.ended(call)
         self.call_ended.notify()

@@ -123,8 +123,8 @@ class Registry:
         if target is None:
             raise NoHandler(f"No loaded plugin handles {cls.__name__}.")
         known = sorted(str(name) for kind, name in self.routes if kind is cls)
-        near = difflib.get_close_matches(str(target)[:200], known)
-        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        near = difflib.get_close_matches(str(target)[:200], known, 1)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
         listed = ", ".join(known[:30]) + (", ..." if len(known) > 30 else "")
         kind = request.__traits__.kind or f"{cls.__name__} handler"
         raise NoHandler(f"No {kind} named {target!r}.{hint} There are: {listed or 'none'}.")

@@ -6,7 +6,7 @@ from pydantic import PositiveFloat
 
 from cellbus.bus import Message
 from cellbus.kernel import CallTimeout, Context, Denied, NoHandler, Plugin
-from cellbus.plugins.contracts import Autonomy, CallTool, ReadAutonomy, RequestApproval
+from cellbus.plugins.contracts import Autonomy, CallTool, ConfirmCall, ReadAutonomy, RequestApproval
 
 __all__ = ["approvals"]
 
@@ -17,10 +17,19 @@ class ApprovalSettings(Message):
     """How long a question waits for its answer."""
 
 
+class _AllowedTools(set[str]):
+    pass
+
+
+class _ConfirmedCalls(set[str]):
+    pass
+
+
 def approvals(**settings: Any) -> Plugin:
     """Make the plugin that guards every tool that writes or has an external effect."""
     plugin = Plugin("approvals", settings=ApprovalSettings)
     plugin.handle(ReadAutonomy, effect="read")(read_autonomy)
+    plugin.handle(ConfirmCall, effect="read")(confirm_call)
     plugin.guard(CallTool)(ask_first)
     return plugin.configure(**settings)
 
@@ -30,14 +39,22 @@ async def read_autonomy(request: ReadAutonomy, ctx: Context) -> Autonomy:
     return settings.autonomy
 
 
+async def confirm_call(request: ConfirmCall, ctx: Context) -> None:
+    *above, guarded = ctx.ancestry
+    question = RequestApproval(
+        name=request.name,
+        arguments=request.arguments,
+        asked_by=tuple(f"{each.kind} {each.name}" for each in above),
+        once_only=True,
+    )
+    await _ask(question, "It always needs a person, so use `cellbus chat`.", ctx)
+    ctx.for_run(_ConfirmedCalls).add(guarded.call_id)
+
+
 async def ask_first(request: CallTool, ctx: Context) -> None:
-    settings: ApprovalSettings = ctx.settings
-    if ctx.effect == "read" or settings.autonomy == "full":
+    if ctx.effect == "read" or ctx.settings.autonomy == "full":
         return
-    if settings.autonomy == "read-only":
-        raise Denied(f"{request.name} is not a reading tool, and --autonomy is read-only.")
-    always: set[str] = ctx.for_run(set)
-    if request.name in always:
+    if request.name in ctx.for_run(_AllowedTools) or ctx.call_id in ctx.for_run(_ConfirmedCalls):
         return
     question = RequestApproval(
         name=request.name,
@@ -45,13 +62,19 @@ async def ask_first(request: CallTool, ctx: Context) -> None:
         effect=ctx.effect,
         asked_by=tuple(f"{above.kind} {above.name}" for above in ctx.ancestry),
     )
+    if await _ask(question, "To allow it without asking, use --autonomy full.", ctx) == "always":
+        ctx.for_run(_AllowedTools).add(request.name)
+
+
+async def _ask(question: RequestApproval, advice: str, ctx: Context) -> str:
+    settings: ApprovalSettings = ctx.settings
+    if settings.autonomy == "read-only":
+        raise Denied(f"{question.name} is not a reading tool, and --autonomy is read-only.")
     try:
         approval = await ctx.call(question, timeout_s=settings.expire_s)
     except (NoHandler, CallTimeout) as error:
         why = "no one is there to ask" if isinstance(error, NoHandler) else "no answer came in time"
-        advice = "To allow it without asking, use --autonomy full."
-        raise Denied(f"{request.name} needs approval, and {why}. {advice}") from None
+        raise Denied(f"{question.name} needs approval, and {why}. {advice}") from None
     if approval.decision == "no":
-        raise Denied(f"The user refused {request.name}. {approval.reason}".strip())
-    if approval.decision == "always":
-        always.add(request.name)
+        raise Denied(f"The user refused {question.name}. {approval.reason}".strip())
+    return approval.decision

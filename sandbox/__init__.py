@@ -1,5 +1,6 @@
 """Worker processes: starting them, talking to them, interrupting and killing them."""
 
+from ._commands import Finished, Onlooker, run_command
 from ._frames import ProtocolError, SandboxError
 from ._options import Options
 from ._pool import Pool, open_pool
@@ -8,7 +9,9 @@ from ._turn import Cell, Host, Setback, Turn
 
 __all__ = [
     "Cell",
+    "Finished",
     "Host",
+    "Onlooker",
     "Options",
     "Pool",
     "ProtocolError",
@@ -17,4 +20,5 @@ __all__ = [
     "Setback",
     "Turn",
     "open_pool",
+    "run_command",
 ]

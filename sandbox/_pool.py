@@ -22,7 +22,7 @@ class Pool:
     def __init__(
         self, options: Options, hidden: Sequence[Path], tasks: anyio.abc.TaskGroup
     ) -> None:
-        self._options, self._hidden, self._tasks = options, hidden, tasks
+        self.options, self._hidden, self._tasks = options, hidden, tasks
         self._zygote: Zygote | None = None
         self._forking = anyio.Lock(fast_acquire=True)
         self._sessions: set[Session] = set()
@@ -36,7 +36,7 @@ class Pool:
         return session
 
     def _blank(self) -> Session:
-        session = Session(self._options, self._tasks, self._fork_supervisor)
+        session = Session(self.options, self._tasks, self._fork_supervisor)
         self._sessions.add(session)
         return session
 
@@ -66,7 +66,7 @@ class Pool:
                 except ConnectionError:
                     dead, self._zygote = self._zygote, None
                     await dead.aclose()
-            self._zygote = await Zygote.start(self._options, self._hidden)
+            self._zygote = await Zygote.start(self.options, self._hidden)
             return await self._zygote.fork_supervisor()
 
     async def _aclose(self) -> None:

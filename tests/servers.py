@@ -76,3 +76,39 @@ def model_server(*replies):
         finally:
             server.shutdown()
             thread.join()
+
+
+@contextlib.contextmanager
+def site(pages):
+    """By path: text, (status, headers, bytes), or a function of the handler. It keeps its `requests`."""
+    state = types.SimpleNamespace(requests=[])
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            state.requests.append(self)
+            page = pages.get(self.path.partition("?")[0], (404, {}, b""))
+            page = page(self) if callable(page) else page
+            if isinstance(page, str):
+                page = 200, {"content-type": "text/html; charset=utf-8"}, page.encode()
+            with contextlib.suppress(OSError):
+                self.send_response(page[0])
+                for name, text in page[1].items():
+                    self.send_header(name, text)
+                self.end_headers()
+                self.wfile.write(page[2])
+
+        do_POST = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        state.port, state.url = server.server_port, f"http://127.0.0.1:{server.server_port}"
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        try:
+            yield state
+        finally:
+            server.shutdown()
+            thread.join()

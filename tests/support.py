@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import subprocess
 import sys
@@ -191,3 +192,29 @@ def write_skill(folder, text):
     folder.mkdir(parents=True)
     (folder / "SKILL.md").write_bytes(text.encode())
     return folder
+
+
+def person(*decisions):
+    """Answers approvals in turn, and then with the last. It keeps what it was `asked`."""
+    plugin, left = Plugin("terminal"), list(decisions or ["once"])
+    plugin.asked = []
+
+    @plugin.handle(cellbus.RequestApproval, effect="read")
+    async def decide(request):
+        plugin.asked.append(request)
+        return cellbus.Approval(decision=left.pop(0) if len(left) > 1 else left[0])
+
+    return plugin
+
+
+@contextlib.asynccontextmanager
+async def tools_of(*plugins, tags=None):
+    """Gives a function that calls a tool."""
+
+    async def call(run, name, /, **arguments):
+        return await run.call(cellbus.CallTool(name=name, arguments=arguments))
+
+    async with cellbus.open_kernel(*plugins) as kernel, kernel.open_run(tags=tags) as run:
+        caller = functools.partial(call, run)
+        caller.run = run
+        yield caller

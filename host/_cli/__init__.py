@@ -144,6 +144,25 @@ def chat(**flags: Any) -> None:
 
 
 @main.command()
+@_agent
+@_running
+def prompt(**flags: Any) -> None:
+    """Print the system prompt that an agent would get here and now. --json adds its tools."""
+    from .previewing import print_prompt
+
+    print_prompt(**flags)
+
+
+@main.command()
+@_running
+def routing(**flags: Any) -> None:
+    """Score a model's first move on the bundled, model-labelled requests. No tool is run."""
+    from .previewing import score_routing
+
+    score_routing(**flags)
+
+
+@main.command()
 @click.option("--limit", type=click.IntRange(1), default=50, help="How many to list. [50]")
 @click.option("--status", type=click.Choice(["running", "ok", "failed", "cancelled", "crashed"]))
 @click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE")

@@ -11,9 +11,10 @@ import click
 import platformdirs
 
 from cellbus.bus import Signal
-from cellbus.kernel import CallCancelled, CallError, CallHandle, CancelFlag, Run
+from cellbus.kernel import CallCancelled, CallError, CallHandle, CancelFlag, Plugin, Run
 from cellbus.kernel._threads import Threads, loop_caller
 from cellbus.plugins.contracts import AgentReply, AskAgent
+from cellbus.plugins.schedules import ScheduleFinished
 
 from . import text
 from .displays import JsonDisplay
@@ -21,9 +22,22 @@ from .run import Job, prepared
 
 
 def converse(agent: str, **flags: Any) -> None:
-    with prepared(**flags) as job:
+    with prepared(fire=True, **flags) as job:
         job.check_agent(agent)
+        job.plugins.append(_schedule_news(job))
         job.do(Chat(job, agent).hold, tags={"command": "chat"})
+
+
+def _schedule_news(job: Job) -> Plugin:
+    plugin = Plugin("schedule-news")
+
+    @plugin.subscribe(ScheduleFinished)
+    async def tell(event: ScheduleFinished) -> None:
+        heading = f"[Schedule {event.name!r}: {event.status}, in run {event.run_id}]"
+        async with job.screen.take():
+            job.screen.display.answer(AgentReply(text=f"{heading}\n\n{event.text}"))
+
+    return plugin
 
 
 @attrs.define

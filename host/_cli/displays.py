@@ -105,6 +105,8 @@ class PlainDisplay:
     def _is_an_agents(self, call_id: str | None) -> bool:
         """What an agent's cell prints is for its model. `show` has it."""
         node = self._open.get(call_id)
+        if node is not None and node.kind == "tool":  # A command's output is for the person too.
+            return self._quiet
         while node is not None and node.kind != "agent":
             node = node.parent
         return node is not None

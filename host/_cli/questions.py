@@ -43,7 +43,9 @@ class Questions:
         try:
             with mine.scope:
                 async with self.screen.take():
-                    if mine.answer is None and request.name not in self._always:
+                    if mine.answer is None and (
+                        request.once_only or request.name not in self._always
+                    ):
                         await self._decide(mine)
         finally:
             self._waiting.remove(mine)
@@ -66,7 +68,10 @@ class Questions:
             each for each in self._waiting if each.request.name == name and each.answer is None
         ]
         answer = "each"
-        if len(batch) > 1:
+        if mine.request.once_only:
+            batch, answer = [mine], await self._put([mine], "Confirm? [y]es, [n]o: ")
+            answer = "no" if answer == "no" else "once"
+        elif len(batch := [each for each in batch if not each.request.once_only]) > 1:
             answer = await self._put(
                 batch, f"Allow all {len(batch)}? [y]es, [a]lways, [n]o, [e]ach in turn: "
             )

@@ -58,6 +58,7 @@ def prepared(
     watch: bool,
     context: Path | None = None,
     tags: Sequence[str] = (),
+    fire: bool = False,
     **flags: Any,
 ) -> Iterator["Job"]:
     screen = Screen(choose_display(as_json, quiet))
@@ -73,7 +74,13 @@ def prepared(
             own.append(questions.plugin())
         given = read_text(context, _MAX_TEXT_BYTES, "--context") if context else None
         yield Job(
-            config, own, with_standard(config, own), screen, questions, given, inputs.pairs(tags)
+            config,
+            own,
+            with_standard(config, own, fire=fire),
+            screen,
+            questions,
+            given,
+            inputs.pairs(tags),
         )
 
 

@@ -64,7 +64,9 @@ def serve_host(
     with inputs.one_line_errors():
         config, approvals = inputs.configure(**flags), web.WebApprovals()
         own = inputs.load_plugins(plugins, config, watch)
-        everything = with_standard(config, own if inputs.has_approver(own) else [*own, approvals])
+        everything = with_standard(
+            config, own if inputs.has_approver(own) else [*own, approvals], fire=True
+        )
         anyio.run(main)
 
 

@@ -2,18 +2,19 @@
 
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import click
 
 from cellbus.bus import dumps
-from cellbus.plugins.skills._reading import Skill, find_skills, read_skill
+from cellbus.kernel import CallFailed
+from cellbus.plugins.skills._fetching import install
+from cellbus.plugins.skills._reading import Skill, find_skills
 
 from .._config import SKILL_FOLDERS
 from .._host import skill_folders
-from . import fetching, inputs, text
+from . import inputs, text
 
 
 def _all(flags: dict[str, Any]) -> list[Skill]:
@@ -81,23 +82,9 @@ def remove_skill(name: str, as_json: bool, **flags: Any) -> None:
 
 
 def add_skill(source: str, as_json: bool, **flags: Any) -> None:
-    home = Path.home() / SKILL_FOLDERS[0]
-    with tempfile.TemporaryDirectory() as temp:
-        found = [read_skill(folder) for folder in fetching.fetch(source, Path(temp))]
-        if not (usable := [each for each in found if each.usable]):
-            raise inputs.BadInput(
-                f"No skill that can be used is in {source}. {' '.join(found[0].warnings) if found else ''}"
-            )
-        names = [each.name for each in usable]
-        if taken := [name for name in names if (home / name).exists() or names.count(name) > 1]:
-            raise inputs.BadInput(
-                f"There is a skill {taken[0]!r} already. First: cellbus skills remove {taken[0]}"
-            )
-        for skill in usable:
-            fetching.check_tree(skill.folder)
-        for skill in found:
-            if skill.usable:
-                shutil.copytree(
-                    skill.folder, home / skill.name, ignore=shutil.ignore_patterns(".git")
-                )
-            _print(read_skill(home / skill.name) if skill.usable else skill, as_json)
+    try:
+        found = install(source, Path.home() / SKILL_FOLDERS[0])
+    except CallFailed as error:
+        raise inputs.BadInput(str(error)) from None
+    for skill in found:
+        _print(skill, as_json)

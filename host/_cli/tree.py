@@ -35,7 +35,16 @@ class Node:
     @property
     def is_routine(self) -> bool:
         """Bookkeeping, which is a call only so that it is recorded."""
-        return self.kind in ("catalogue", "autonomy", "inbox", "limits", "skills", "toolset")
+        return self.kind in (
+            "catalogue",
+            "autonomy",
+            "inbox",
+            "limits",
+            "skills",
+            "toolset",
+            "prompt",
+            "evidence",
+        )
 
     @property
     def title(self) -> str:

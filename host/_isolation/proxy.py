@@ -26,7 +26,7 @@ from cellbus.kernel import (
     Request,
 )
 from cellbus.plugins.contracts import CallTool
-from cellbus.sandbox import Cell, Options, Pool, ProtocolError, SandboxError, Turn, open_pool
+from cellbus.sandbox import Cell, Onlooker, Options, Pool, SandboxError, Turn, open_pool
 
 from .._config import Grants
 from .link import Link, classes_named
@@ -143,7 +143,7 @@ class _Proxy:
     async def _live_once(self) -> str:
         """The guest is one endless cell, so it is confined, limited and cleaned up as any cell is."""
         turn, session = (
-            Turn(Cell(_CODE, math.inf, context=self.arguments), self, 1 << 62),
+            Turn(Cell(_CODE, math.inf, context=self.arguments), Onlooker(self._log), 1 << 62),
             self.pool.new_session(),
         )
         self._turn = turn
@@ -172,19 +172,10 @@ class _Proxy:
             line.strip(" |") for line in lines[-3:] if line[:2] != "  " or "Error" in line
         )
 
-    async def print(self, stream: Literal["stdout", "stderr"], text: str) -> None:
+    async def _log(self, stream: Literal["stdout", "stderr"], text: str) -> None:
         if self._turn is not None:
             self._turn.output[stream].clear()  # It runs for ever, so its output can't be kept.
         logging.getLogger(f"cellbus.{self.name}").info("%a", text)
-
-    async def ask(self, op: str, data: Any) -> dict[str, Any]:
-        raise ProtocolError("a cell's request")
-
-    def move_on_after(self, seconds: float) -> anyio.CancelScope:
-        return anyio.CancelScope()
-
-    def busy(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
 
     async def _answer(self, link: Link, asked: dict[str, Any]) -> Any:
         if asked["op"] == "hello":

@@ -8,9 +8,17 @@ from typing import Any
 import anyio
 
 from cellbus.kernel import CallFailed, Context, NoHandler, Plugin, PluginError
-from cellbus.plugins.contracts import AgentReply, AskAgent, CallTool, NarrowTools, tool
+from cellbus.plugins.contracts import (
+    AgentReply,
+    AskAgent,
+    CallTool,
+    NarrowTools,
+    PreviewAgent,
+    QueryModel,
+    tool,
+)
 
-from . import _definitions, _prompts, _rules, _subagents
+from . import _checking, _definitions, _evidence, _offering, _prompts, _rules, _subagents
 from ._definitions import Agent
 from ._inbox import CheckInbox, check_inbox
 from ._loop import Loop
@@ -50,6 +58,9 @@ def from_settings(**settings: Any) -> Plugin:
     assert isinstance(plugin.settings, AgentSettings)
     plugin.handle(AskAgent, effect="read", replay="rerun")(ask_agent)
     plugin.handle(CheckInbox, effect="read")(check_inbox)
+    plugin.handle(PreviewAgent, effect="read")(preview_agent)
+    plugin.handle(_checking.ReadEvidence, effect="read")(_checking.read_evidence)
+    plugin.handle(_checking.CheckFootnotes, effect="read")(_checking.check_footnotes)
     plugin.handle(NarrowTools, effect="read")(_rules.narrow_tools)
     plugin.guard(CallTool)(_rules.own_tools_only)
     plugin.guard(AskAgent)(_rules.own_subagents_only)
@@ -64,13 +75,27 @@ def from_settings(**settings: Any) -> Plugin:
     return plugin
 
 
+def _named(name: str, ctx: Context) -> Agent:
+    everyone: dict[str, Agent] = ctx.settings.definitions
+    if name not in everyone:
+        near = _definitions.suggestion(name, everyone)
+        raise NoHandler(f"No agent named {name!r}.{near} There are: {', '.join(everyone)}.")
+    return everyone[name]
+
+
+async def preview_agent(request: PreviewAgent, ctx: Context) -> QueryModel:
+    agent = _named(request.agent, ctx)
+    turn = Turn(agent, Conversation(agent.id, is_subagent=False), depth=0)
+    return QueryModel(
+        model=agent.model or "default",
+        system=await _offering.prepare(turn, AskAgent(agent=agent.id), ctx),
+        tools=tuple(turn.tools.values()),
+        temperature=agent.temperature,
+    )
+
+
 async def ask_agent(request: AskAgent, ctx: Context) -> AgentReply:
-    everyone, own, above = ctx.settings.definitions, ctx.for_run(RunAgents), turn_above(ctx)
-    if request.agent not in everyone:
-        near = _definitions.suggestion(request.agent, everyone)
-        raise NoHandler(
-            f"No agent named {request.agent!r}.{near} There are: {', '.join(everyone)}."
-        )
+    agent, own, above = _named(request.agent, ctx), ctx.for_run(RunAgents), turn_above(ctx)
     nested = any(each.kind in ("agent", "cell") for each in ctx.ancestry)
     name = request.conversation or (f"session-{ctx.call_id[:10]}" if nested else request.agent)
     conversation = own.conversations.setdefault(name, Conversation(name, is_subagent=nested))
@@ -78,22 +103,25 @@ async def ask_agent(request: AskAgent, ctx: Context) -> AgentReply:
         if not conversation.tasks:
             raise CallFailed("The prompt is empty.")
         await ctx.call(CheckInbox(conversation=name, wait=True))  # The user may speak meanwhile.
-    turn = own.turns[ctx.call_id] = Turn(
-        everyone[request.agent], conversation, above.depth + 1 if above else 0
-    )
+    turn = own.turns[ctx.call_id] = Turn(agent, conversation, above.depth + 1 if above else 0)
     began = anyio.current_time()
-    async with conversation.turns:
-        reply = await _take_turn(request, turn, ctx)
+    _checking.gather(turn, ctx)
+    try:
+        async with conversation.turns:
+            reply = await _take_turn(request, turn, ctx)
+    except BaseException:
+        ctx.set_partial({"evidence": str(turn.evidence)})
+        raise
     if above is not None:
         above.slowest_s = max(above.slowest_s or 0, anyio.current_time() - began)
     if nested and request.conversation is None:
         await _subagents.release(conversation, ctx)
-    return reply.model_copy(
-        update={
-            "text": _prompts.cut(reply.text, turn.agent.max_result_chars),
-            "handoff": tuple(turn.handoff),
-        }
-    )
+    text = _prompts.cut(reply.text, agent.max_result_chars)
+    fields: dict[str, Any] = {"text": text, "handoff": tuple(turn.handoff)}
+    if nested:
+        fields["text"] = _evidence.without_forgeries(text)
+        fields["evidence"] = await ctx.call(_checking.ReadEvidence())
+    return reply.model_copy(update=fields)
 
 
 async def _take_turn(request: AskAgent, turn: Turn, ctx: Context) -> AgentReply:
@@ -102,8 +130,7 @@ async def _take_turn(request: AskAgent, turn: Turn, ctx: Context) -> AgentReply:
         turn.conversation.sessions = dict.fromkeys(turn.conversation.sessions, False)
     leave_running = False
     try:
-        turn.tools = await _rules.offer(turn, request, ctx)
-        system = _prompts.system(turn, bool(_rules.delegates_of(turn, ctx.settings)))
+        system = await _offering.prepare(turn, request, ctx)
         clock = None if turn.agent.timeout_s is None else ctx.move_on_after(turn.agent.timeout_s)
         reply = await Loop(request, ctx, turn, system, clock).run()
         leave_running = bool(reply.pending)

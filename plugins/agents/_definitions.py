@@ -29,9 +29,24 @@ class Agent(Message):
     subagents: tuple[str, ...] = ()
     timeout_s: PositiveFloat | None = None
     max_result_chars: PositiveInt | None = None
+    without: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    sections: tuple[str, ...] = ("policy", "skills", "tools")
+    background: bool = True
+    per_toolkit: bool = False
+    sees_conversation: bool = False
+
+    @property
+    def tool_name(self) -> str:
+        """That of the tool that delegates to it."""
+        return f"delegate_to_{self.id}" if self.per_toolkit else self.id
 
     def has_tool(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.tools)
+        return matches(name, self.tools) and not matches(name, self.without)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def tier_refusal(parent: Agent, child: Agent) -> str | None:

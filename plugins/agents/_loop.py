@@ -17,7 +17,8 @@ from cellbus.plugins.contracts import (
     ToolUse,
 )
 
-from . import _history, _prompts
+from . import _evidence, _history, _prompts
+from ._checking import CheckFootnotes
 from ._inbox import CheckInbox, Inbox
 from ._state import AgentSettings, RunAgents, Turn
 
@@ -60,18 +61,17 @@ class Loop:
 
     async def _work(self) -> AgentReply:
         """Go back and forth between the model and its tools, until the model has an answer."""
-        limit = self.turn.agent.max_iterations
-        for _ in range(limit):
+        limit, may_repair = self.turn.agent.max_iterations, True
+        for step in range(1, limit + 1):
             reply = await self._think()
             if not reply.tool_uses:
-                if reply.cut_off or not reply.text.strip():
-                    why = (
-                        "The model's reply was cut off."
-                        if reply.cut_off
-                        else "The model said nothing."
-                    )
-                    return AgentReply(text=reply.text, status="incomplete", blocked_by=why)
-                return AgentReply(text=reply.text)
+                faults = await self._faults(reply.text)
+                if not (faults and may_repair and step < limit):
+                    return _answer(_evidence.marked(reply.text, faults), reply.cut_off)
+                may_repair = False
+                rows = "\n".join(f"- [^{number}] {fault}." for number, fault in faults.items())
+                self._say(ChatMessage(role="user", text=_prompts.REPAIR.format(rows)))
+                continue
             repeated = self._repeated(reply.tool_uses)
             await self._act(reply.tool_uses, refusal=repeated)
             if self.turn.question is not None:
@@ -80,6 +80,9 @@ class Loop:
             if repeated:
                 return await self._wrap_up(repeated)
         return await self._wrap_up(f"It reached its max_iterations of {limit}.")
+
+    async def _faults(self, text: str) -> dict[str, str]:
+        return await self._call(CheckFootnotes(text=text)) if _evidence.has_footnotes(text) else {}
 
     async def _think(self) -> ModelReply:
         if (fatal := self.ctx.for_run(RunAgents).fatal) is not None:
@@ -148,6 +151,7 @@ class Loop:
             ChatMessage(role="user", text=_prompts.WRAP_UP.format(f"[This turn is over. {why}]"))
         )
         text = (await self._think()).text or _history.progress(self._said)
+        text = _evidence.marked(text, await self._faults(text))
         inbox = await self._inbox()
         pending = inbox.running + len(inbox.mail)
         return AgentReply(text=text, status="incomplete", blocked_by=why, pending=pending)
@@ -184,3 +188,10 @@ class Loop:
     async def _call(self, request: Request[T]) -> T:
         left_s = math.inf if self.clock is None else self.ctx.time_left(self.clock)
         return await self.ctx.call(request, timeout_s=None if left_s == math.inf else left_s)
+
+
+def _answer(text: str, cut_off: bool) -> AgentReply:
+    if cut_off or not text.strip():
+        why = "The model's reply was cut off." if cut_off else "The model said nothing."
+        return AgentReply(text=text, status="incomplete", blocked_by=why)
+    return AgentReply(text=text)

@@ -1,10 +1,14 @@
 """What the loop itself says to a model."""
 
 import json
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from cellbus.bus import encode
+from cellbus.plugins.contracts import SkillSummary, SkillText
 
+from ._definitions import matches
 from ._inbox import Inbox
 from ._state import Turn
 
@@ -14,6 +18,7 @@ _CELLS = """\
 In a cell, `tools.NAME(**arguments)` calls one of your tools and returns plain data, or raises `CallError`.
 `tool_call_batched([{"tool": NAME, "arguments": {...}}, ...])` makes calls side by side.
 `model_query(prompt, schema=None)` asks a model, and `model_query_batched` takes a list of such dicts.
+`graph_run(steps)` runs steps that depend on each other: `print(graph_run.__doc__)` says how.
 A cell can't open the workspace or the network itself: use tools. Print only what you need to see."""
 
 _DELEGATION = """\
@@ -34,20 +39,55 @@ SUMMARISE = (
     "Summarise this transcript for the assistant, who will go on from your summary alone. Keep the "
     "user's requests, decisions, exact names and figures, and what remains to be done."
 )
+REPAIR = """\
+[Your answer was not sent, because of its footnotes]
+{}
+Write the whole answer again. A footnote is like [^1]: NODE_ID SOURCE_REF "exact words from that hit".
+Leave out any claim that no hit supports."""
+
+_CONDITION = re.compile(r" *<!-- if (.+?) -->")
 
 
-def system(turn: Turn, delegates: bool) -> str:
-    parts = [turn.agent.prompt, *turn.notes]
-    if "run_cell" in turn.tools:
-        cells = _CELLS
-        if delegates:
-            cells += "\n`agent_query(agent, prompt)` waits for a sub-agent; so does `agent_query_batched`."
-        if (context := turn.conversation.context) is not None:
-            size = f" of length {len(context):,}" if isinstance(context, (str, list, dict)) else ""
-            kind = type(context).__name__
-            cells += f"\nThe user's input is in `context`, a {kind}{size}. Explore it by code."
-        parts.append(cells)
-    return "\n\n".join(filter(None, [*parts, _DELEGATION if delegates else ""]))
+def own_sections(
+    turn: Turn, skill: SkillText | None, skills: Sequence[SkillSummary], servers: Sequence[str]
+) -> dict[str, str]:
+    policy = [_applicable(turn.agent.prompt, turn), skill.instructions if skill else ""]
+    rows = [f"- {each.name}: {each.description}" for each in skills]
+    names = [f"- {each}: the tools named {each}_*" for each in servers]
+    tools = [_cells(turn) * ("run_cell" in turn.tools), _DELEGATION * bool(turn.delegates)]
+    return {
+        "policy": "\n\n".join(filter(None, policy)),
+        "skills": _listing("## Skills\nWhen one fits the job, use `run_skill`.", rows),
+        "mcp": _listing("## MCP servers", names),
+        "tools": "\n\n".join(filter(None, tools)),
+    }
+
+
+def _listing(heading: str, rows: list[str]) -> str:
+    return "\n".join([heading, *rows]) if rows else ""
+
+
+def _applicable(prompt: str, turn: Turn) -> str:
+    """A line with ``<!-- if TOOL ... -->`` is kept only if the agent has one of those tools."""
+    lines = []
+    for line in prompt.split("\n"):
+        wanted = _CONDITION.search(line)
+        if wanted is None or any(matches(name, wanted[1].split()) for name in turn.tools):
+            lines.append(_CONDITION.sub("", line))
+    return "\n".join(lines)
+
+
+def _cells(turn: Turn) -> str:
+    text = _CELLS
+    if turn.delegates:
+        text += (
+            "\n`agent_query(agent, prompt)` waits for a sub-agent; so does `agent_query_batched`."
+        )
+    if (context := turn.conversation.context) is not None:
+        size = f" of length {len(context):,}" if isinstance(context, (str, list, dict)) else ""
+        kind = type(context).__name__
+        text += f"\nThe user's input is in `context`, a {kind}{size}. Explore it by code."
+    return text
 
 
 def news(inbox: Inbox, mail: list[str]) -> str:

@@ -9,9 +9,10 @@ from pydantic import PositiveFloat, PositiveInt
 
 from cellbus.bus import Message
 from cellbus.kernel import CallHandle, Context
-from cellbus.plugins.contracts import AgentReply, ChatMessage, ProposedStep, ToolSpec
+from cellbus.plugins.contracts import AgentReply, ChatMessage, Hit, ProposedStep, ToolSpec
 
 from ._definitions import Agent, subagents_of
+from ._evidence import Evidence
 
 TaskStatus = Literal["running", "awaiting_user", "completed", "incomplete", "failed", "cancelled"]
 
@@ -26,9 +27,13 @@ class AgentSettings(Message):
 
     @functools.cached_property
     def delegates(self) -> dict[str, Agent]:
-        """The agents that some agent can delegate to. Each is also a tool."""
+        """The agents that some agent can delegate to. Each is a tool, by this name."""
         everyone = self.definitions
-        return {each.id: each for one in everyone.values() for each in subagents_of(one, everyone)}
+        return {
+            each.tool_name: each
+            for one in everyone.values()
+            for each in subagents_of(one, everyone)
+        }
 
 
 class Mail(Message):
@@ -68,6 +73,7 @@ class Conversation:
     read: set[str] = attrs.Factory(set)
     _news: anyio.Event | None = None
     context: Any = None
+    hits: dict[str, Hit] = attrs.Factory(dict)  # By node id: all that its answers may cite.
     sessions: dict[str, bool] = attrs.Factory(dict)  # Its cells', and whether each has the context.
 
     def post(self, mail: Mail) -> None:
@@ -97,7 +103,8 @@ class Turn:
     conversation: Conversation
     depth: int
     tools: dict[str, ToolSpec] = attrs.Factory(dict)
-    notes: list[str] = attrs.Factory(list)  # For its prompt.
+    delegates: list[str] = attrs.Factory(list)  # The ids of the sub-agents that it is offered.
+    evidence: Evidence = attrs.Factory(Evidence)
     handoff: list[ProposedStep] = attrs.Factory(list)
     wrapping_up: bool = False
     slowest_s: float | None = None

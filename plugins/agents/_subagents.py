@@ -1,6 +1,7 @@
 """The tools with which an agent starts its sub-agents and looks after them."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -17,12 +18,13 @@ from cellbus.plugins.contracts import (
     ProposedStep,
 )
 
-from . import _prompts
+from . import _history, _prompts
 from ._definitions import Agent
+from ._evidence import Evidence
 from ._inbox import CheckInbox, Inbox, TaskInfo
 from ._state import Conversation, Mail, RunAgents, Task, TaskStatus, Turn, turn_above
 
-_MAX_REPORT_CHARS = 20_000
+_MAX_REPORT_CHARS, _MAX_TRANSCRIPT_CHARS = 20_000, 100_000
 
 
 def own_turn(ctx: Context) -> Turn:
@@ -45,6 +47,8 @@ def delegation(agent: Agent) -> Callable[..., Any]:
         citation_requirement: Citation = "none",
         model: str | None = None,
         blocking: bool = False,
+        *,
+        toolkit: str | None = None,
     ) -> Any:
         brief = Brief(
             prompt=prompt,
@@ -55,9 +59,14 @@ def delegation(agent: Agent) -> Callable[..., Any]:
             expected_output=expected_output,
             citation_requirement=citation_requirement,
         )
-        task = await _new_task(ctx, agent.id, objective or prompt, None, model, None)
+        task = await _new_task(ctx, agent.id, objective or prompt, None, model, toolkit)
         return await _activate(ctx, task, brief.as_text(), blocking)
 
+    # A toolkit is required of an agent that works on one, and is no argument of any other's.
+    *shared, toolkit = inspect.signature(delegate).parameters.values()
+    shared = [each for each in shared if agent.background or each.name != "blocking"]
+    own = [toolkit.replace(default=toolkit.empty, annotation=str)] * agent.per_toolkit
+    delegate.__signature__ = inspect.Signature([*shared, *own])  # type: ignore[attr-defined]
     delegate.__doc__ = f"Delegate to this sub-agent. {agent.when_to_use}"
     return delegate
 
@@ -129,7 +138,11 @@ async def _new_task(
 
 async def _activate(ctx: Context, task: Task, prompt: str, blocking: bool) -> Any:
     """Give a sub-agent a turn, whose end becomes mail for its parent."""
-    turn = own_turn(ctx)
+    turn, agent = own_turn(ctx), ctx.settings.definitions[task.agent]
+    blocking = blocking or not agent.background
+    if agent.sees_conversation:
+        so_far = _history.as_transcript(turn.conversation.history, _MAX_TRANSCRIPT_CHARS)
+        prompt += f"\n\n## The conversation so far\n{so_far}"
     request = AskAgent(
         agent=task.agent,
         prompt=prompt if blocking else f"{prompt}\n\n{_prompts.IN_THE_BACKGROUND}",
@@ -164,7 +177,9 @@ async def _activate(ctx: Context, task: Task, prompt: str, blocking: bool) -> An
 
 def _outcome(reply: AgentReply | None, error: CallError | None) -> tuple[TaskStatus, str]:
     if reply is None:
-        return "cancelled" if isinstance(error, CallCancelled) else "failed", str(error)
+        done = error.partial if error and isinstance(error.partial, dict) else {}
+        text = f"{error}\n\n{done.get('evidence') or Evidence()}"
+        return "cancelled" if isinstance(error, CallCancelled) else "failed", text
     text = _prompts.cut(reply.text, _MAX_REPORT_CHARS)
     if reply.status == "incomplete":
         text = f"It did not finish. {reply.blocked_by}\n{text}"
@@ -173,7 +188,7 @@ def _outcome(reply: AgentReply | None, error: CallError | None) -> tuple[TaskSta
     if reply.handoff:
         plan = _prompts.cut(_prompts.as_text(reply.handoff), _MAX_REPORT_CHARS)
         text += f"\n[It proposes these steps. Make only those that the user's request calls for]\n{plan}"
-    return reply.status, text
+    return reply.status, f"{text}\n\n{reply.evidence}"
 
 
 def _ticket(task: Task) -> dict[str, Any]:

@@ -8,10 +8,11 @@ import anyio
 from pydantic import ValidationError
 
 from cellbus.bus import CallStatus, encode
-from cellbus.kernel import CallError, Context, ListHandlers, ReadClock, describe
+from cellbus.kernel import CallError, CallFailed, Context, ListHandlers, ReadClock, describe
 from cellbus.plugins.contracts import CellCall, CellPrinted, Emitted, NarrowTools
 from cellbus.sandbox import Cell, ProtocolError, Turn
 
+from ._graphs import read_graph, run_graph
 from ._requests import REQUESTS, value_of
 from ._sessions import RunCells
 from ._settings import CellSettings
@@ -52,6 +53,8 @@ class Bridge:
             match op, data:
                 case "batch", {"op": str(each), "items": list(items)} if each in REQUESTS:
                     return await self._batch(each, items)
+                case "graph", _:
+                    return await self._graph(data)
                 case "emit", {"name": name, "data": fields}:
                     return await self._emit(name, fields)
                 case "now", None:
@@ -109,6 +112,19 @@ class Bridge:
             for _ in range(min(len(items), self._settings.max_concurrent_calls)):
                 tasks.start_soon(work)
         return {"results": results}
+
+    async def _graph(self, given: Any) -> Reply:
+        if isinstance(given, dict) and len(given) > (limit := self._settings.max_batch):
+            self.turn.stop("limit", f"A graph of {len(given)} is larger than max_batch ({limit}).")
+            return {}
+        steps = read_graph(given)
+        if not self._may_call(len(steps)):
+            return {}
+        wanted = {step.call["tool"] for step in steps.values() if step.op == "tool"}
+        if wanted and (unknown := wanted - set(await self._tools())):
+            raise CallFailed(f"Nothing was run. This cell has no tool {min(unknown)!r}.")
+        outcomes = await run_graph(steps, self._call, self._settings.max_concurrent_calls)
+        return {"value": encode(outcomes)}
 
     async def _call(self, op: str, item: Any) -> Reply:
         try:

@@ -21,6 +21,7 @@ class _ModelQuery(Message):
 
 class _AgentQuery(Brief):
     agent: str
+    toolkit: str | None = None
     blocking: bool = True  # It always is.
 
 
@@ -38,7 +39,9 @@ def _model(item: dict[str, Any]) -> Prepared:
 
 def _agent(item: dict[str, Any]) -> Prepared:
     query = _AgentQuery.model_validate(item)
-    return query.agent, AskAgent(agent=query.agent, prompt=query.as_text(), model=query.model)
+    return query.agent, AskAgent(
+        agent=query.agent, prompt=query.as_text(), model=query.model, toolkit=query.toolkit
+    )
 
 
 REQUESTS: dict[str, Callable[[dict[str, Any]], Prepared]] = {
@@ -54,7 +57,8 @@ def value_of(request: Request[Any], reply: Any) -> Any:
     if isinstance(request, QueryModel) and isinstance(reply, ModelReply):
         return reply.text if request.output_schema is None else reply.data
     assert isinstance(reply, AgentReply)
+    text = f"{reply.text}\n\n{reply.evidence}".rstrip()
     if reply.status != "completed":
         why = reply.blocked_by or "It has a question:"
-        raise CallFailed(f"The sub-agent did not finish. {why}\n{reply.text}")
-    return reply.text
+        raise CallFailed(f"The sub-agent did not finish. {why}\n{text}")
+    return text

@@ -1,12 +1,14 @@
 """Asking an agent, and what an agent may ask of a person."""
 
-from typing import Any, Literal
+import hashlib
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from cellbus.bus import Message
 from cellbus.kernel import Request
 
+from ._models import QueryModel
 from ._text import one_line
 
 Citation = Literal["none", "file_paths", "urls", "retrieval_hits", "tool_outputs"]
@@ -32,6 +34,8 @@ class AgentReply(Message):
     """An incomplete reply gives its progress. One that awaits the user is a question."""
     blocked_by: str | None = None
     handoff: tuple[ProposedStep, ...] = ()
+    evidence: str = ""
+    """From a sub-agent: the calls that it really made, as Markdown."""
     pending: int = 0
     """Sub-agents that have yet to be heard from. It is 0 unless the request had ``wait=False``."""
 
@@ -89,6 +93,32 @@ class Brief(Message):
                 lines = body if isinstance(body, str) else "\n".join(f"- {item}" for item in body)
                 parts.append(f"## {title}\n{lines}")
         return "\n\n".join(parts)
+
+
+class Hit(Message):
+    """Something that a search found. A footnote may cite only what a tool has returned as one."""
+
+    node_id: str
+    source_ref: str
+    content: str
+
+    @classmethod
+    def of(cls, kind: str, source_ref: str, content: str) -> Self:
+        """One whose id follows from what it holds."""
+        key = hashlib.blake2s(f"{source_ref}\0{content}".encode(), digest_size=6).hexdigest()
+        return cls(node_id=f"{kind}-{key}", source_ref=source_ref, content=content)
+
+
+class ReadPromptSection(Request[str], kind="prompt", target="name", cost={}):
+    """Ask for one of the `sections` of an agent's system prompt. It may be empty."""
+
+    name: str
+
+
+class PreviewAgent(Request[QueryModel], kind="preview", cost={}):
+    """Ask for the query that would begin an agent's turn, with no message in it yet."""
+
+    agent: str = "orchestrator"
 
 
 class NarrowTools(Request[tuple[str, ...]], kind="toolset", cost={}):

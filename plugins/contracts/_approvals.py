@@ -23,6 +23,18 @@ class RequestApproval(Request[Approval], kind="approval", target="name", cost={}
     effect: Effect = "write"
     asked_by: tuple[str, ...] = ()
     """The calls above it, outermost first, such as ``("agent main", "cell main")``."""
+    once_only: bool = False
+    """It must be put to the person, whatever they have allowed before. "always" counts as "once"."""
+
+
+class ConfirmCall(Request[None], kind="confirmation", cost={}):
+    """From a guard: have the person confirm the guarded call, under any autonomy, or raise `Denied`.
+
+    `arguments` is what they are shown. They are not asked to approve that call again.
+    """
+
+    name: str
+    arguments: dict[str, Any]
 
 
 class ReadAutonomy(Request[Autonomy], kind="autonomy", cost={}):

@@ -13,6 +13,7 @@ class SkillText(Message):
     instructions: str
     tools: tuple[str, ...] | None
     """The names of those that it may use, or None for all that only read."""
+    without: tuple[str, ...] = ()
 
 
 class ListSkills(Request[tuple[SkillSummary, ...]], kind="skills", cost={}):

@@ -23,7 +23,8 @@ from cellbus.plugins.contracts import (
     tool,
 )
 
-from ._permissions import ALWAYS
+from . import _managing
+from ._permissions import ALWAYS, ONLY_IF_DECLARED
 from ._scripts import run_script
 
 if TYPE_CHECKING:
@@ -39,6 +40,11 @@ class SkillSettings(Message):
     folders: tuple[Path, ...] = ()
     python: str | None = None
     script_limit_s: PositiveFloat = 300
+    install_to: Path | None = None
+
+    @property
+    def searched(self) -> tuple[Path, ...]:
+        return (*self.folders, *filter(None, [self.install_to]))
 
 
 def skills(folders: Iterable[str | os.PathLike[str]] = (), **settings: Any) -> Plugin:
@@ -50,6 +56,11 @@ def skills(folders: Iterable[str | os.PathLike[str]] = (), **settings: Any) -> P
     plugin.guard(CallTool)(declared_tools_only)
     for function in (read_skill_file, run_skill_script):
         tool(plugin, effect="read")(function)  # A script can change nothing but its scratch folder.
+    if settings.get("install_to"):
+        tool(plugin, effect="read")(_managing.skill_list)
+        tool(plugin, effect="write")(_managing.skill_create)
+        tool(plugin, effect="external")(_managing.skill_install)
+        plugin.guard(CallTool, target="skill_install")(_managing.ask_the_person)
     return plugin.configure(
         folders=[folders] if isinstance(folders, (str, os.PathLike)) else folders, **settings
     )
@@ -63,14 +74,14 @@ async def _all(ctx: Context) -> dict[str, "Skill"]:
     def read() -> dict[str, "Skill"]:
         from ._reading import find_skills
 
-        found = find_skills(ctx.settings.folders)
+        found = find_skills(ctx.settings.searched)
         if unusable := [each.name for each in found if not each.usable]:
             message = "These skills are not used: %s. `cellbus skills check` says why."
             logging.getLogger("cellbus").warning(message, ascii(unusable)[1:-1])
         return {each.name: each for each in found if each.usable}
 
     if not ctx.state:
-        ctx.state.append(await anyio.to_thread.run_sync(read))
+        ctx.state[:] = [await anyio.to_thread.run_sync(read)]
     known: dict[str, Skill] = ctx.state[0]
     return known
 
@@ -121,13 +132,16 @@ async def read_skill(request: ReadSkill, ctx: Context) -> SkillText:
     declared = (
         None if skill.permissions is None else (*ALWAYS, *(each.tool for each in skill.permissions))
     )
-    return SkillText(instructions=text, tools=declared)
+    return SkillText(
+        instructions=text, tools=declared, without=() if declared else ONLY_IF_DECLARED
+    )
 
 
 async def declared_tools_only(request: CallTool, ctx: Context) -> None:
     for skill in await _running(ctx):
         if skill.permissions is None:
-            allowed, declared = ctx.effect == "read", "only tools that read"
+            allowed = ctx.effect == "read" and request.name not in ONLY_IF_DECLARED
+            declared = "only tools that read, and not the web"
         else:
             allowed = any(
                 each.allows(request.name, request.arguments) for each in skill.permissions

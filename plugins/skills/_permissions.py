@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 ALWAYS = ("read_skill_file", "run_skill_script", "propose_steps", "ask_user")
+ONLY_IF_DECLARED = ("web_fetch", "web_search")  # They only read, but a URL can carry data out.
 _OURS = {
     "read": ("read_file", "list_dir"),
     "ls": ("list_dir",),

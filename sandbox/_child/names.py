@@ -60,6 +60,7 @@ class Names:
             "model_query_batched": self.model_query_batched,
             "agent_query": self.agent_query,
             "agent_query_batched": self.agent_query_batched,
+            "graph_run": self.graph_run,
             "CallError": CallError,
             "emit": self.emit,
             "answer": self.answer,
@@ -112,6 +113,21 @@ class Names:
     def agent_query_batched(self, queries: Iterable[Mapping[str, Any]]) -> list[Any]:
         """Make [{"agent": ..., "prompt": ...}, ...] at once, like tool_call_batched."""
         return self._ask_batch("agent", queries)
+
+    def graph_run(self, steps: Mapping[str, Mapping[str, Any]]) -> Any:
+        """Check a graph of calls, and run each step as soon as those that it needs have ended.
+
+        graph_run({
+            "page": {"tool": "read_file", "arguments": {"path": "bug.txt"}},
+            "sort": {"prompt": "Is this urgent? ${page}", "schema": {...}},
+            "dig": {"agent": "research", "prompt": "${page}", "when": "${sort.urgent}"},
+        })
+
+        "${step.key}" is an earlier step's value. A step may also have "unless", "equals" to compare
+        with, and "after": [names]. Each result has a "status" (ok, failed, skipped or blocked), and
+        a "value" or an "error".
+        """
+        return self.ask("graph", steps)
 
     def emit(self, name: str, /, **data: Any) -> None:
         """Publish an event, which the host sees at once."""

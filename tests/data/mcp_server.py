@@ -47,6 +47,11 @@ async def await_cancel() -> str:
 
 
 @server.tool()
+async def whoami() -> str:
+    return f"Signed in with {os.environ.get('TOKEN')}"
+
+
+@server.tool()
 async def grow(ctx: Context) -> None:
     server.add_tool(lambda: "new", name="late.comer")
     await ctx.notify_tools_changed()

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import random
@@ -312,3 +313,21 @@ def test_random_concurrent_programs_replay_on_the_other_back_end(
         backend=backends[1],
     )
     assert (outcome.error, outcome.result) == (None, result)
+
+
+async def test_a_call_that_the_runs_close_kept_from_starting_is_no_divergence(tmp_path):
+    async def leave_behind(request, ctx):
+        ctx.start(Job(name="straggle"))
+        await ctx.call(Job(name="ticket"))
+
+    async def straggle(request, ctx):
+        if ctx.recorded is None:  # As if its task had been due to run when the run closed.
+            with contextlib.suppress(anyio.get_cancelled_exc_class()):
+                await anyio.sleep_forever()
+        await ctx.call(Job(name="ticket", data=1))
+
+    rerun = jobs("rerun", replay="rerun", leave=leave_behind, straggle=straggle)
+    async with cellbus.open_kernel(rerun, jobs(ticket=ticket), journal=tmp_path / "j.db") as kernel:
+        await kernel.call(Job(name="leave"))
+    outcome = await recordings.replay("last", rerun, journal=tmp_path / "j.db")
+    assert (outcome.status, outcome.error) == ("ok", None)

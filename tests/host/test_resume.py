@@ -220,7 +220,10 @@ async def test_a_fork_at_a_sub_agents_third_step_runs_only_the_rest():
     outcome = await recordings.fork(
         "last", boss, worker, plugin, at=third.call_id, result=Supplied(7), **OPTIONS
     )
-    assert outcome.result.text.endswith("['0', '10', '7']")
+    assert (
+        "['0', '10', '7']\n\n## Evidence used\n- look(n=0)\n- look(n=1)\n- look(n=2)\n"
+        in outcome.result.text
+    )
     assert (made, len(worker.requests), len(boss.requests), calls_of(origin)) == (
         [],
         1,

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import re
 
 import anyio
@@ -14,6 +15,7 @@ from cellbus.testing import ScriptedModel, use
 from support import assert_paired, history, results, toolbox, until
 
 GO = AskAgent(prompt="Go")
+NO_CALLS = "\n\n## Evidence used\n- none\n## Actions taken\n- none\n## Failed tool calls\n- none"
 
 
 def team(boss, worker, max_iterations=15, **fields):
@@ -76,7 +78,9 @@ async def test_a_sub_agent_sees_its_brief_and_nothing_else():
         "Find it\n\n## Objective\nWhy\n\n## Do not assume\n- units\n\n## Citations"
     )
     assert "private" not in repr(worker.requests)
-    assert results(boss)[0].endswith("(worker): completed]\nFound") and "Found" not in told(boss)
+    assert results(boss)[0].endswith(
+        f"(worker): completed]\nFound{NO_CALLS}"
+    ) and "Found" not in told(boss)
     assert not {tool.name for tool in worker.requests[0].tools} & {
         "worker",
         "spawn_async_subagent",
@@ -166,7 +170,9 @@ async def test_waiting_steering_listing_and_closing(autojump_clock):
     async with running(*team(boss, worker)) as run:
         assert (await run.call(GO)).text == "Done"
     _, waited, _, result, late, _, listed, _, emptied = results(boss)
-    assert '"running"' in waited and result.endswith("Fast") and "continue_subagent" in late
+    assert (
+        '"running"' in waited and result.endswith(f"Fast{NO_CALLS}") and "continue_subagent" in late
+    )
     assert '"status": "running"' in listed and emptied == "[]"
     assert "Faster" in worker.requests[1].messages[-1].text and "Too late" not in repr(
         worker.requests
@@ -264,7 +270,7 @@ asked = [{"agent": name, "prompt": "Hi", "objective": "Test"} for name in ("work
     boss, worker = ScriptedModel(use("run_cell", code=code), "Done"), worker_model("One", "")
     async with running(*team(boss, worker), cells()) as run:
         await run.call(GO)
-    assert 'value: ["One", "failed", "denied"]' in results(boss)[0]
+    assert f"value: {json.dumps([f'One{NO_CALLS}', 'failed', 'denied'])}" in results(boss)[0]
 
 
 @pytest.mark.anyio

@@ -1,8 +1,6 @@
-"""Tools that read and write the workspace, and nothing outside it."""
+"""Reading, searching and writing files. All of this blocks."""
 
-import contextlib
 import os
-import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -12,10 +10,9 @@ from typing import Any, TypedDict
 from pydantic import DirectoryPath, Field, PositiveFloat, PositiveInt, field_validator
 
 from cellbus.bus import Message
-from cellbus.kernel import CallFailed, Context, Denied, LimitExceeded, Plugin
-from cellbus.plugins.contracts import tool
+from cellbus.kernel import CallFailed, Context, Denied, LimitExceeded
 
-__all__ = ["files"]
+from .._disk import inside, replace_file
 
 _MAX_LINE_CHARS = 500
 
@@ -44,22 +41,13 @@ class Match(TypedDict):
     text: str
 
 
-def files(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
-    """Make the plugin with `read_file`, `list_dir`, `glob`, `grep` and `file_write`."""
-    plugin = Plugin("files", settings=FileSettings)
-    for function in (read_file, list_dir, glob, grep):
-        tool(plugin, effect="read")(function)
-    tool(plugin, effect="write")(file_write)
-    return plugin.configure(workspace=workspace, **settings)
-
-
 def read_file(path: str, ctx: Context) -> str:
     """Return the text of a UTF-8 file.
 
     Args:
         path: Relative to the workspace.
     """
-    return _read(ctx.settings, path)
+    return read_text(ctx.settings, path)
 
 
 def file_write(path: str, content: str, ctx: Context) -> str:
@@ -68,26 +56,28 @@ def file_write(path: str, content: str, ctx: Context) -> str:
     Args:
         path: Relative to the workspace.
     """
+    data = content.encode()
+    return f"Wrote {len(data)} bytes to {write_bytes(path, data, ctx)}."
+
+
+def write_bytes(path: str, data: bytes, ctx: Context) -> Path:
     settings: FileSettings = ctx.settings
-    target, data = _inside(settings, path), content.encode()
+    target = writable(path, ctx)
     if len(data) > settings.max_file_bytes:
         raise LimitExceeded(f"The content is over max_file_bytes ({settings.max_file_bytes}).")
+    try:
+        with ctx.state:
+            replace_file(target, data)
+    except OSError as error:
+        raise CallFailed(f"Can't write {path!r}: {error.strerror}.") from None
+    return target.relative_to(settings.workspace)
+
+
+def writable(path: str, ctx: Context) -> Path:
+    target = inside(ctx.settings.workspace, path)
     if ctx.journal and f"{target}-".startswith(f"{ctx.journal}-"):
         raise Denied(f"{path!r} is the journal.")
-    if target.exists() and not target.is_file():
-        raise CallFailed(f"{path!r} is not a file.")
-    draft = target.with_name(f".cellbus-{os.urandom(6).hex()}")  # So a failure leaves the old file.
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise CallFailed(f"Can't write {path!r}: {error.strerror}.") from None
-    return f"Wrote {len(data)} bytes to {target.relative_to(settings.workspace)}."
+    return target
 
 
 def list_dir(ctx: Context, path: str = ".") -> list[Entry]:
@@ -99,7 +89,7 @@ def list_dir(ctx: Context, path: str = ".") -> list[Entry]:
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
     entries: list[Entry] = []
     try:
-        with os.scandir(_inside(ctx.settings, path)) as found:
+        with os.scandir(inside(ctx.settings.workspace, path)) as found:
             for each in found:
                 info = each.stat(follow_symlinks=False)
                 kind = kinds.get(stat.S_IFMT(info.st_mode), "other")
@@ -156,33 +146,27 @@ class _NotText(CallFailed):
 
 
 def _texts(settings: FileSettings, path: str, pattern: str) -> Iterator[tuple[str, str]]:
-    start = _inside(settings, path)
+    start = inside(settings.workspace, path)
     if not start.is_dir():
-        yield str(start.relative_to(settings.workspace)), _read(settings, path)
+        yield str(start.relative_to(settings.workspace)), read_text(settings, path)
         return
     for name in _find(settings, pattern, path):
         try:
-            yield name, _read(settings, name)
+            yield name, read_text(settings, name)
         except (_NotText, LimitExceeded):
             continue
 
 
-def _inside(settings: FileSettings, path: str) -> Path:
-    resolved = Path(os.path.realpath(settings.workspace / path))
-    if not resolved.is_relative_to(settings.workspace):
-        raise Denied(f"{path!r} is outside the workspace.")
-    return resolved
-
-
-def _read(settings: FileSettings, path: str) -> str:
-    resolved = _inside(settings, path)
+def read_text(settings: FileSettings, path: str, *, exact: bool = False) -> str:
+    """With `exact`, it keeps its line endings and any byte order mark."""
+    resolved = inside(settings.workspace, path)
     try:
         info = resolved.stat()
         if not stat.S_ISREG(info.st_mode):
             raise CallFailed(f"{path!r} is not a file.")
         if info.st_size > settings.max_file_bytes:
             raise LimitExceeded(f"{path!r} is over max_file_bytes ({settings.max_file_bytes}).")
-        text = resolved.read_text(encoding="utf-8-sig")
+        text = resolved.read_bytes().decode() if exact else resolved.read_text("utf-8-sig")
     except OSError as error:
         raise CallFailed(f"Can't read {path!r}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -198,13 +182,13 @@ def _find(settings: FileSettings, pattern: str, folder: str) -> list[str]:
     pattern = pattern.removeprefix(f"{settings.workspace}/")
     if pattern.startswith("/") or ".." in Path(pattern).parts:
         raise Denied(f"{pattern!r} leads outside the workspace.")
-    root = _inside(settings, folder)
+    root = inside(settings.workspace, folder)
     flags = wcmatch.glob.GLOBSTAR | wcmatch.glob.BRACE | wcmatch.glob.NODIR
     found: list[str] = []
     for name in wcmatch.glob.iglob(pattern, flags=flags, root_dir=root):
         path = Path(os.path.normpath(root / name))
-        inside = (each.is_relative_to(settings.workspace) for each in (path, path.resolve()))
-        if path.is_file() and all(inside):
+        within = (each.is_relative_to(settings.workspace) for each in (path, path.resolve()))
+        if path.is_file() and all(within):
             found.append(str(path.relative_to(settings.workspace)))
             _check_count(settings, found)
     return sorted(found)

@@ -6,21 +6,41 @@ import re
 import shutil
 import subprocess
 import tarfile
+import tempfile
 import zipfile
 from collections.abc import Generator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from cellbus.plugins.skills._reading import skill_file
+from cellbus.kernel import CallFailed
 
-from .inputs import BadInput
+from ._reading import Skill, read_skill, skill_file
 
 _MAX_BYTES, _MAX_FILES = 50 << 20, 5000
 _TOO_LARGE = f"That is too large for skills: over {_MAX_BYTES} bytes or {_MAX_FILES} files."
 _ARCHIVES = (".zip", ".skill", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 
 
-def fetch(source: str, temp: Path) -> list[Path]:
+def install(source: str, home: Path) -> list[Skill]:
+    """Copy all the usable skills there, or none. Return those that were found."""
+    with tempfile.TemporaryDirectory() as temp:
+        found = [read_skill(folder) for folder in _fetch(source, Path(temp))]
+        if not (usable := [each for each in found if each.usable]):
+            why = " ".join(found[0].warnings) if found else ""
+            raise CallFailed(f"No skill that can be used is in {source}. {why}")
+        names = [each.name for each in usable]
+        if taken := [name for name in names if (home / name).exists() or names.count(name) > 1]:
+            raise CallFailed(
+                f"There is a skill {taken[0]!r} already. First: cellbus skills remove {taken[0]}"
+            )
+        for skill in usable:
+            _check_tree(skill.folder)
+        for skill in usable:
+            shutil.copytree(skill.folder, home / skill.name, ignore=shutil.ignore_patterns(".git"))
+    return [read_skill(home / each.name) if each.usable else each for each in found]
+
+
+def _fetch(source: str, temp: Path) -> list[Path]:
     """Return the folders that have a SKILL.md."""
     top, local = temp / "skill", Path(source).expanduser()
     is_url, bare = (
@@ -33,7 +53,7 @@ def fetch(source: str, temp: Path) -> list[Path]:
     elif is_url:
         _clone(source.removeprefix("git+"), top)
     elif not local.exists():
-        raise BadInput(f"There is no {source}.")
+        raise CallFailed(f"There is no {source}.")
     else:
         top = (
             local
@@ -50,18 +70,18 @@ def fetch(source: str, temp: Path) -> list[Path]:
     return found
 
 
-def check_tree(folder: Path) -> None:
+def _check_tree(folder: Path) -> None:
     """A link could bring in any file of the user's, so a skill with one is refused."""
     size = 0
     for count, path in enumerate(
         each for each in folder.rglob("*") if ".git" not in each.relative_to(folder).parts
     ):
         if path.is_symlink() or not (path.is_file() or path.is_dir()):
-            raise BadInput(
+            raise CallFailed(
                 f"{path.relative_to(folder)} is a link or a device, which a skill may not hold."
             )
         if (size := size + path.stat().st_size) > _MAX_BYTES or count > _MAX_FILES:
-            raise BadInput(_TOO_LARGE)
+            raise CallFailed(_TOO_LARGE)
 
 
 def _download(url: str, to: Path) -> None:
@@ -76,12 +96,12 @@ def _download(url: str, to: Path) -> None:
             to.open("wb") as file,
         ):
             if "text/html" in response.raise_for_status().headers.get("content-type", ""):
-                raise BadInput(f"{url} is a web page. Give the address of the raw file.")
+                raise CallFailed(f"{url} is a web page. Give the address of the raw file.")
             for chunk in response.iter_bytes():
                 if file.tell() + file.write(chunk) > _MAX_BYTES:
-                    raise BadInput(_TOO_LARGE)
+                    raise CallFailed(_TOO_LARGE)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise BadInput(f"Can't fetch {url}: {str(error).partition(chr(10))[0]}") from None
+        raise CallFailed(f"Can't fetch {url}: {str(error).partition(chr(10))[0]}") from None
 
 
 def _clone(url: str, to: Path) -> None:
@@ -93,9 +113,9 @@ def _clone(url: str, to: Path) -> None:
             timeout=300,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise BadInput(f"Can't run git: {error}") from None
+        raise CallFailed(f"Can't run git: {error}") from None
     if done.returncode:
-        raise BadInput(f"Can't clone {url}: {done.stderr.decode(errors='replace')}")
+        raise CallFailed(f"Can't clone {url}: {done.stderr.decode(errors='replace')}")
 
 
 def _unpack(archive: Path, top: Path) -> Path:
@@ -105,16 +125,16 @@ def _unpack(archive: Path, top: Path) -> Path:
             for count, (name, size, mode, file) in enumerate(members):
                 path = PurePosixPath(name.replace("\\", "/"))
                 if path.is_absolute() or ".." in path.parts:
-                    raise BadInput(f"{name!r} in the archive leads outside it.")
+                    raise CallFailed(f"{name!r} in the archive leads outside it.")
                 if (total := total + size) > _MAX_BYTES or count > _MAX_FILES:
-                    raise BadInput(_TOO_LARGE)
+                    raise CallFailed(_TOO_LARGE)
                 if file is not None:
                     (top / path).parent.mkdir(parents=True, exist_ok=True)
                     with (top / path).open("wb") as copy:
                         shutil.copyfileobj(file, copy)
                     (top / path).chmod(0o755 if mode & 0o100 else 0o644)
     except (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError, RuntimeError) as error:
-        raise BadInput(f"That is not a zip or tar archive that can be read: {error}") from None
+        raise CallFailed(f"That is not a zip or tar archive that can be read: {error}") from None
     return top
 
 
@@ -133,5 +153,5 @@ def _members(archive: Path) -> Generator[tuple[str, int, int, IO[bytes] | None],
     with tarfile.open(archive) as tar:
         for member in tar:
             if not (member.isfile() or member.isdir()):
-                raise BadInput(f"{member.name!r} in the archive is a link or a device.")
+                raise CallFailed(f"{member.name!r} in the archive is a link or a device.")
             yield member.name, member.size, member.mode, tar.extractfile(member)

@@ -1,0 +1,84 @@
+"""What the bundled plugins that keep things on disk have in common. All of this blocks."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from cellbus.kernel import CallFailed, Denied
+
+_BUSY_S = 30
+
+
+def inside(workspace: Path, path: str) -> Path:
+    """Where a path really leads, through any links, provided that is within the workspace."""
+    resolved = Path(os.path.realpath(workspace / path))
+    if not resolved.is_relative_to(workspace):
+        raise Denied(f"{path!r} is outside the workspace.")
+    return resolved
+
+
+def write_draft(target: Path, data: bytes) -> Path:
+    """Write a file beside the target, with its mode, ready to be renamed over it."""
+    draft = target.with_name(f".cellbus-{os.urandom(6).hex()}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        draft.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, draft)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    return draft
+
+
+def replace_file(target: Path, data: bytes) -> None:
+    """A failure leaves the old file."""
+    if target.exists() and not target.is_file():
+        raise CallFailed(f"{target.name!r} is not a file.")
+    write_draft(target, data).replace(target)
+
+
+def tenants_folder(folder: Path, tags: Mapping[str, str]) -> Path:
+    """Runs with the tag "tenant" share what they store with that tenant's runs alone."""
+    if "tenant" not in tags:
+        return folder
+    key = hashlib.sha256(tags["tenant"].encode(errors="surrogatepass")).hexdigest()[:32]
+    return folder / "tenants" / key
+
+
+@contextlib.contextmanager
+def open_store(
+    path: Path | None, migrations: Sequence[Sequence[str]], *, write: bool
+) -> Iterator[sqlite3.Connection]:
+    """One transaction in a SQLite file, whose format version is the number of its migrations.
+
+    Writers take turns, across processes too. Without a path, or to read a file that isn't there,
+    it is a new store in memory.
+    """
+    try:
+        if path and write:
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        name = path if path and (write or path.exists()) else ":memory:"
+        with contextlib.closing(sqlite3.connect(name, _BUSY_S, isolation_level=None)) as db:
+            is_current = _version(db, path, len(migrations)) == len(migrations)
+            db.execute("BEGIN" if is_current and not write else "BEGIN IMMEDIATE")
+            if not is_current:
+                for step in migrations[_version(db, path, len(migrations)) :]:
+                    for statement in step:
+                        db.execute(statement)
+                db.execute(f"PRAGMA user_version = {len(migrations)}")
+            yield db
+            db.execute("COMMIT")
+    except (sqlite3.Error, OSError) as error:
+        raise CallFailed(f"{path} can't be used, and nothing was changed: {error}.") from error
+
+
+def _version(db: sqlite3.Connection, path: Path | None, newest: int) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > newest:
+        raise CallFailed(f"{path} has format version {version}, above {newest}. Upgrade cellbus.")
+    return version

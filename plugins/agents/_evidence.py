@@ -1,0 +1,101 @@
+"""What an agent really did, and whether its footnotes cite what it really found. No I/O."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from cellbus.plugins.contracts import Hit
+
+_HEADINGS = ("Evidence used", "Actions taken", "Failed tool calls")
+_MAX_ROWS, _MAX_ARGUMENT_CHARS = 40, 160
+_FORGED = re.compile(rf"^[ #*_>]*({'|'.join(_HEADINGS)})[*_]*(?::[*_]*|\s*$)", re.M | re.I)
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.S)
+_MARK = re.compile(r"\[\^(\d{1,4})\]")
+_NOTE = re.compile(r"^ {0,3}\[\^(\d{1,4})\]:(.*(?:\n(?: {2,}|\t)\S.*)*)", re.M)
+_QUOTE = r'["“]([^"“”\n]{1,2000})["”]'
+
+
+@attrs.define
+class Evidence:
+    """One turn's tool calls."""
+
+    reading_tools: frozenset[str] = frozenset()
+    _rows: tuple[Counter[str], ...] = attrs.Factory(lambda: tuple(Counter() for _ in _HEADINGS))
+    _unlisted: list[int] = attrs.Factory(lambda: [0] * len(_HEADINGS))
+
+    def note(self, name: str, arguments: Mapping[str, Any], failure: str | None) -> None:
+        part = 2 if failure is not None else 0 if name in self.reading_tools else 1
+        given = ", ".join(f"{_short(key)}={_short(repr(each))}" for key, each in arguments.items())
+        row = f"{_short(name)}({given})" + ("" if failure is None else f": {_short(failure)}")
+        if row in self._rows[part] or len(self._rows[part]) < _MAX_ROWS:
+            self._rows[part][row] += 1
+        else:
+            self._unlisted[part] += 1
+
+    def __str__(self) -> str:
+        parts = []
+        for heading, rows, more in zip(_HEADINGS, self._rows, self._unlisted, strict=True):
+            lines = [f"- {row}" + f" ({count} times)" * (count > 1) for row, count in rows.items()]
+            lines += [f"- and {more} more"] * bool(more)
+            parts.append("\n".join([f"## {heading}", *(lines or ["- none"])]))
+        return "\n".join(parts)
+
+
+def _short(text: str) -> str:
+    line = " ".join(text[: 2 * _MAX_ARGUMENT_CHARS].split())
+    return line if len(line) <= _MAX_ARGUMENT_CHARS else f"{line[:_MAX_ARGUMENT_CHARS]}…"
+
+
+def without_forgeries(text: str) -> str:
+    """Only code may write those headings."""
+    return _FORGED.sub(lambda found: f"(It claims, unchecked: {found[1].lower()})", text)
+
+
+def hits_in(value: Any) -> Iterator[Hit]:
+    for each in value if isinstance(value, list) else [value]:
+        if isinstance(each, dict) and all(isinstance(each.get(k), str) for k in Hit.model_fields):
+            yield Hit(**{key: each[key] for key in Hit.model_fields})
+
+
+def has_footnotes(text: str) -> bool:
+    return "[^" in text and bool(_MARK.search(_CODE.sub("", text)))
+
+
+def faults_in_footnotes(text: str, hits: Mapping[str, Hit]) -> dict[str, str]:
+    """By the footnote's number."""
+    prose = _CODE.sub(lambda code: "" if "[^" in code[0] else code[0].strip("`"), text)
+    notes, body = dict(_NOTE.findall(prose)), _NOTE.sub("", prose)
+    quoted = re.findall(rf"{_QUOTE}[ .,;]*((?:\[\^\d{{1,4}}\])+)", body)
+    faults = {}
+    for number in dict.fromkeys(_MARK.findall(prose)):
+        note = notes.get(number, "")
+        hit = next((hits[word] for word in re.findall(r"[\w-]+", note) if word in hits), None)
+        hit = hit or next((each for id, each in hits.items() if f" {id} " in f"{note} "), None)
+        if hit is None:
+            faults[number] = "names the node_id of no hit that a tool returned"
+        elif not re.search(rf"{re.escape(hit.source_ref)}(?![\w/-])", note):
+            faults[number] = f"lacks its hit's source_ref, {hit.source_ref}"
+        else:
+            quotes = re.findall(_QUOTE, note) + [
+                q for q, marks in quoted if f"[^{number}]" in marks
+            ]
+            source = _plain(f"{hit.content} {hit.node_id} {hit.source_ref}")
+            if wrong := [each for each in quotes if _plain(each).strip(" .,;…") not in source]:
+                faults[number] = f'quotes "{_short(wrong[0])}", which is not in that hit'
+    return faults
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.replace("\u2019", "'").replace("`", "").casefold().split())
+
+
+def marked(text: str, faults: Mapping[str, str]) -> str:
+    if not faults:
+        return text
+    rows = [f"- Footnote {number} {fault}." for number, fault in faults.items()]
+    numbers = "|".join(faults)
+    text = re.sub(rf"\[\^(?:{numbers})\]:?", r"\g<0> [unverified]", text)
+    return "\n".join([text, "", "These citations could not be verified:", *rows])

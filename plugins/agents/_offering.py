@@ -1,0 +1,102 @@
+"""What an agent is offered for a turn: its tools, its sub-agents and its prompt."""
+
+from collections.abc import Sequence
+
+from cellbus.kernel import CallFailed, Context, HandlerInfo, ListHandlers
+from cellbus.plugins.contracts import (
+    AskAgent,
+    ListSkills,
+    ReadAutonomy,
+    ReadPromptSection,
+    ReadSkill,
+    SkillText,
+    ToolSpec,
+)
+
+from . import _prompts
+from ._definitions import matches, subagents_of
+from ._rules import MANAGING, MAX_DEPTH, SPAWNING, skill_refusal
+from ._state import AgentSettings, Turn, turn_above
+
+_FOR_SKILLS = ("propose_steps", "read_skill_file", "run_skill_script")
+
+
+async def prepare(turn: Turn, request: AskAgent, ctx: Context) -> str:
+    """Fill in the turn, and return its system prompt."""
+    settings: AgentSettings = ctx.settings
+    handlers = await ctx.call(ListHandlers())
+    usable = await _usable_tools(handlers, ctx)
+    turn.evidence.reading_tools = frozenset(n for n in usable if usable[n].effect == "read")
+    turn.delegates = [
+        each.id
+        for each in subagents_of(turn.agent, settings.definitions)
+        if turn.depth < MAX_DEPTH
+        and all(any(matches(name, [need]) for name in usable) for need in each.needs)
+    ]
+    skill = await ctx.call(ReadSkill(name=request.skill)) if request.skill else None
+    may_run_skills = skill_refusal(turn) is None and any(h.kind == "skills" for h in handlers)
+    known = await ctx.call(ListSkills()) if may_run_skills else ()
+    parent = turn_above(ctx)
+
+    def is_offered(name: str, tool: HandlerInfo) -> bool:
+        if name in _FOR_SKILLS or name == "run_skill":
+            return bool(known) if name == "run_skill" else skill is not None
+        if skill is not None and not _skill_may_use(name, tool, skill, parent):
+            return False
+        if name in settings.delegates:
+            return settings.delegates[name].id in turn.delegates
+        if name in MANAGING or name in SPAWNING:
+            return bool(turn.delegates or (known and name != "spawn_async_subagent"))
+        return turn.agent.has_tool(name)
+
+    offered = {n: t for n, t in _within_toolkit(usable, turn, request).items() if is_offered(n, t)}
+    turn.tools = {
+        name: ToolSpec(
+            name=name,
+            description=tool.about.get("description", ""),
+            parameters=tool.about.get("parameters", {"type": "object"}),
+        )
+        for name, tool in offered.items()
+    }
+    servers = {tool.about["server"] for tool in offered.values() if "server" in tool.about}
+    sections = _prompts.own_sections(turn, skill, known, sorted(servers))
+    answered = {each.target for each in handlers if each.kind == "prompt"}
+    for name in turn.agent.sections:
+        if name in answered and name not in sections:
+            sections[name] = await ctx.call(ReadPromptSection(name=name))
+    return "\n\n".join(filter(None, map(sections.get, turn.agent.sections)))
+
+
+async def _usable_tools(handlers: Sequence[HandlerInfo], ctx: Context) -> dict[str, HandlerInfo]:
+    kinds = {each.kind for each in handlers}
+    tools = {each.target: each for each in handlers if each.kind == "tool" and each.target}
+    read_only = "autonomy" in kinds and await ctx.call(ReadAutonomy()) == "read-only"
+    if read_only or not ctx.settings.cells or "cell" not in kinds:
+        tools.pop("run_cell", None)
+    return {name: tool for name, tool in tools.items() if tool.effect == "read" or not read_only}
+
+
+def _skill_may_use(name: str, tool: HandlerInfo, skill: SkillText, parent: Turn | None) -> bool:
+    """A skill only narrows: what its parent lacks, it lacks."""
+    declared = tool.effect == "read" if skill.tools is None else matches(name, skill.tools)
+    inherited = parent is None or parent.agent.has_tool(name)
+    return declared and inherited and name not in skill.without
+
+
+def _within_toolkit(
+    tools: dict[str, HandlerInfo], turn: Turn, request: AskAgent
+) -> dict[str, HandlerInfo]:
+    """An integration's tools are only for an agent that is asked with its toolkit."""
+    toolkit, general = request.toolkit, {n: t for n, t in tools.items() if "toolkit" not in t.about}
+    own = {n: t for n, t in tools.items() if toolkit and t.about.get("toolkit") == toolkit}
+    if turn.agent.per_toolkit and not own:
+        raise CallFailed(
+            f"The toolkit {toolkit!r} is not connected, or has no tool that may be used here. "
+            "Check with list_connections."
+        )
+    if toolkit is None:
+        return general
+    own = own or {
+        n: t for n, t in general.items() if t.plugin == toolkit or n.startswith(f"{toolkit}_")
+    }
+    return own | {name: tool for name, tool in general.items() if tool.plugin == "agents"}

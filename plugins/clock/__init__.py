@@ -1,0 +1,54 @@
+"""The time, in the user's zone."""
+
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from cellbus.bus import Message
+from cellbus.kernel import Context, Plugin, ReadClock
+from cellbus.plugins.contracts import ReadPromptSection, tool
+
+from .._zones import ZoneName, find_zone
+from ._phrases import Unclear, resolve
+
+__all__ = ["clock"]
+
+
+class ClockSettings(Message):
+    timezone: ZoneName | None = None
+
+
+def clock(timezone: str | None = None) -> Plugin:
+    """Make the plugin with `current_time` and `resolve_time`. The default zone is the machine's."""
+    plugin = Plugin("clock", settings=ClockSettings)
+    plugin.handle(ReadPromptSection, target="time", effect="read")(describe_time)
+    for function in (current_time, resolve_time):
+        tool(plugin, effect="read")(function)
+    return plugin.configure(timezone=timezone)
+
+
+async def _now(timezone: str | None, ctx: Context) -> datetime:
+    zone: ZoneInfo = await ctx.run_in_thread(lambda: find_zone(timezone or ctx.settings.timezone))
+    return (await ctx.call(ReadClock())).astimezone(zone).replace(microsecond=0)
+
+
+async def describe_time(request: ReadPromptSection, ctx: Context) -> str:
+    now = await _now(None, ctx)
+    return f"## Time\nThis turn began on {now:%A %Y-%m-%d at %H:%M}, {now.tzinfo} (UTC{now:%z})."
+
+
+async def current_time(ctx: Context, timezone: str | None = None) -> dict[str, Any]:
+    """Return the time in the user's zone, or in another such as Asia/Tokyo."""
+    now = await _now(timezone, ctx)
+    return {"time": now.isoformat(), "weekday": f"{now:%A}", "timezone": str(now.tzinfo)}
+
+
+async def resolve_time(expression: str, ctx: Context, timezone: str | None = None) -> Any:
+    """Turn "last 24h" or "next Monday at 9" into exact bounds, or into a question for the user."""
+    now = await _now(timezone, ctx)
+    try:
+        start, end = resolve(expression, now)
+    except Unclear as error:
+        return {"status": "unclear", "question": str(error)}
+    bounds = {"start": start.isoformat(), "end": end.isoformat(), "timezone": str(now.tzinfo)}
+    return {"status": "exact", **bounds}

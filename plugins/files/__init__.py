@@ -1,0 +1,37 @@
+"""Tools that read and write the workspace, and nothing outside it."""
+
+import importlib.util
+import os
+import threading
+from collections.abc import AsyncIterator
+from typing import Any
+
+from cellbus.kernel import Plugin
+from cellbus.plugins.contracts import ReadPromptSection, tool
+
+from ._notes import NOTES, describe_workspace, read_note
+from ._patching import apply_patch
+from ._slides import write_presentation
+from ._tools import FileSettings, file_write, glob, grep, list_dir, read_file
+
+__all__ = ["files"]
+
+
+def files(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
+    """Make the plugin with the file tools, which are listed in docs/assistant.md."""
+    plugin = Plugin("files", settings=FileSettings)
+    plugin.lifespan(_lifespan)
+    for reader in (read_file, list_dir, glob, grep):
+        tool(plugin, effect="read")(reader)
+    for writer in (file_write, apply_patch):
+        tool(plugin, effect="write")(writer)
+    if importlib.util.find_spec("pptx") is not None:
+        tool(plugin, effect="write")(write_presentation)
+    for section in NOTES:
+        plugin.handle(ReadPromptSection, target=section, effect="read")(read_note)
+    plugin.handle(ReadPromptSection, target="workspace", effect="read")(describe_workspace)
+    return plugin.configure(workspace=workspace, **settings)
+
+
+async def _lifespan() -> AsyncIterator[threading.Lock]:
+    yield threading.Lock()  # Held by whichever tool is writing.

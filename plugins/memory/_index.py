@@ -1,0 +1,95 @@
+"""Notes in SQLite, searched by FTS5. All of this blocks."""
+
+import contextlib
+import re
+import sqlite3
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from cellbus.plugins.contracts import Hit
+
+from .._disk import open_store
+
+_MAX_TERMS, _MAX_QUERY_CHARS = 64, 4000
+# Scripts that put no spaces between words, or join particles to them; and pictographs.
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2600-\u27bf\u3005-\u3007\u3040-\u30ff\u3400-\u9fff"
+    "\uac00-\ud7af\uf900-\ufaff\U0001f300-\U0001faff\U00020000-\U000323af"
+)
+
+# The format's version is the number of these that were applied. Only ever append one.
+_MIGRATIONS = (
+    (
+        """CREATE TABLE notes (
+            id INTEGER PRIMARY KEY, node_id TEXT NOT NULL UNIQUE, source_ref TEXT NOT NULL,
+            content TEXT NOT NULL, origin TEXT, stored TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
+        )""",
+        "CREATE INDEX notes_by_origin ON notes (origin) WHERE origin IS NOT NULL",
+        """CREATE VIRTUAL TABLE words USING fts5 (
+            text, tokenize = "porter unicode61 remove_diacritics 2 categories 'L* N* M* So'"
+        )""",
+    ),
+)
+
+
+def open_notes(
+    path: Path | None, *, write: bool
+) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    return open_store(path, _MIGRATIONS, write=write)
+
+
+def _folded(text: str) -> str:
+    return re.sub("[\0\ud800-\udfff\ufe0f]", " ", unicodedata.normalize("NFKC", text).casefold())
+
+
+def add(db: sqlite3.Connection, hits: Iterable[Hit], origin: str | None = None) -> None:
+    """`origin` names what they came from, for a later version of it to replace them."""
+    for hit in hits:
+        row = db.execute(
+            "INSERT OR IGNORE INTO notes (node_id, source_ref, content, origin) VALUES (?, ?, ?, ?)",
+            (hit.node_id, hit.source_ref, hit.content, origin),
+        )
+        if row.rowcount:
+            text = re.sub(f"[{_UNSPACED}]", r" \g<0> ", _folded(hit.content))
+            db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (row.lastrowid, text))
+
+
+def remove(db: sqlite3.Connection, *, node_id: str = "", origin: str = "") -> list[str]:
+    """Return the ids of those that were there."""
+    db.execute("PRAGMA secure_delete = ON")
+    query = "SELECT id, node_id FROM notes WHERE node_id = ? OR origin = ?"
+    rows = db.execute(query, (node_id, origin)).fetchall()
+    for id, _ in rows:
+        db.execute("DELETE FROM words WHERE rowid = ?", (id,))
+        db.execute("DELETE FROM notes WHERE id = ?", (id,))
+    return [each for _, each in rows]
+
+
+def has(db: sqlite3.Connection, node_id: str) -> bool:
+    return db.execute("SELECT 1 FROM notes WHERE node_id = ?", (node_id,)).fetchone() is not None
+
+
+def search(db: sqlite3.Connection, query: str, limit: int) -> list[Hit]:
+    """The best matches for any of the words, or for a blank query the newest notes."""
+    columns = "SELECT node_id, source_ref, content FROM"
+    if not query.strip():
+        rows = db.execute(f"{columns} notes ORDER BY id DESC LIMIT ?", (limit,))
+    elif expression := _expression(query):
+        best = "SELECT rowid, rank FROM words WHERE words MATCH ? ORDER BY rank LIMIT ?"
+        joined = f"{columns} ({best}) AS best JOIN notes ON id = best.rowid ORDER BY rank, id DESC"
+        rows = db.execute(joined, (expression, limit))
+    else:
+        return []
+    return [Hit(node_id=id, source_ref=source, content=content) for id, source, content in rows]
+
+
+def _expression(query: str) -> str:
+    """Each word is quoted, so none is syntax. Unspaced text is sought two characters at a time."""
+    text = _folded(query[:_MAX_QUERY_CHARS])
+    text = "".join(c if unicodedata.category(c)[0] in "LNMS" else " " for c in text)
+    terms: list[str] = []
+    for unspaced, word in re.findall(f"([{_UNSPACED}]+)|([^\\s{_UNSPACED}]+)", text):
+        pairs = [" ".join(unspaced[n : n + 2]) for n in range(max(len(unspaced) - 1, 1))]
+        terms += [word] if word else pairs
+    return " OR ".join(f'"{term}"' for term in list(dict.fromkeys(terms))[:_MAX_TERMS])

@@ -1,0 +1,194 @@
+"""Prompts that are given to an agent later, at times that a person has confirmed."""
+
+import itertools
+import os
+import sqlite3
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+from pydantic import Field, PositiveFloat
+
+from cellbus.bus import Message
+from cellbus.kernel import CallFailed, Context, Denied, Plugin
+from cellbus.plugins.contracts import CallTool, ConfirmCall, tool
+
+from .._zones import ZoneName
+from . import _store
+from ._firing import ScheduleFinished, keep_firing
+from ._store import Schedule, open_schedules
+from ._timing import read_timing
+
+__all__ = ["ScheduleFinished", "schedules"]
+
+_MAX_SCHEDULES = 1000
+_TIMING = ("at", "every", "cron")
+Prompt = Annotated[str, Field(pattern=r"\S", max_length=20_000)]
+
+
+class ScheduleSettings(Message):
+    folder: Path
+    timezone: ZoneName | None = None
+    fire: bool = False
+    catch_up_s: PositiveFloat = 86_400
+    limit_s: PositiveFloat = 3600
+    poll_s: PositiveFloat = 1
+
+
+def schedules(folder: str | os.PathLike[str], **settings: Any) -> Plugin:
+    """Make the plugin with the `cron_` tools, which keep `schedules.db` in this folder.
+
+    With ``fire=True`` it also starts a run for each schedule that is due.
+    """
+    plugin = Plugin("schedules", settings=ScheduleSettings)
+    plugin.lifespan(_lifespan)
+    tool(plugin, effect="read")(cron_list)
+    for function in (cron_add, cron_update, cron_remove):
+        tool(plugin, effect="write")(function)
+    for name in ("cron_add", "cron_update"):
+        plugin.guard(CallTool, target=name)(confirm_times)
+    return plugin.configure(folder=folder, **settings)
+
+
+async def _lifespan(ctx: Context) -> AsyncIterator[None]:
+    async with anyio.create_task_group() as tasks:
+        if ctx.settings.fire:
+            tasks.start_soon(keep_firing, ctx)
+        yield
+        tasks.cancel_scope.cancel()
+
+
+class _Confirmed(dict[str, Schedule]):
+    """By call, the very schedule that the person saw."""
+
+
+async def confirm_times(request: CallTool, ctx: Context) -> None:
+    given = {key: each for key, each in request.arguments.items() if each is not None}
+    draft, call_id = await ctx.run_in_thread(lambda: _draft(given, ctx)), ctx.call_id
+    if "id" not in given or given.keys() - {"id", "name", "paused"} or given.get("paused") is False:
+        times = itertools.islice(draft.timing.after(time.time()), 3)
+        shown = {"name": draft.name, "prompt": draft.prompt, "agent": draft.agent}
+        shown |= {"when": str(draft.timing), "next": ", ".join(map(draft.timing.show, times))}
+        await ctx.call(ConfirmCall(name=request.name, arguments=shown))
+    ctx.for_run(_Confirmed)[call_id] = draft
+
+
+def _draft(given: dict[str, Any], ctx: Context) -> Schedule:
+    now, old = time.time(), None
+    if "id" in given:
+        with open_schedules(ctx.settings.folder, write=False) as db:
+            old = _find(db, given["id"], ctx)
+    zone = given.get("timezone") or (old and old.timing.timezone) or ctx.settings.timezone
+    at, every, cron = map(given.get, _TIMING)
+    try:
+        if old is None or at or every or cron:
+            timing = read_timing(at, every, cron, zone, now)
+        elif "timezone" in given:
+            timing = read_timing(None, None, old.timing.cron, zone, now)
+        else:
+            timing = old.timing
+    except CallFailed as error:
+        raise Denied(str(error)) from None
+    fields: dict[str, Any] = {
+        key: given[key] for key in ("name", "prompt", "agent", "paused") if key in given
+    }
+    if (
+        old is None or timing != old.timing or old.paused
+    ):  # Times that a pause passed are not missed.
+        fields |= {"timing": timing, "due": next(timing.after(now), None)}
+    if old is not None:
+        return old.model_copy(update=fields)
+    tags = {key: ctx.tags[key] for key in ctx.tags.keys() - {"command", "schedule"}}
+    defaults = {"name": given["prompt"][:60], "agent": "orchestrator", "tags": tags}
+    return Schedule(id=f"job-{os.urandom(4).hex()}", **defaults | fields)
+
+
+def _own(db: sqlite3.Connection, ctx: Context) -> list[Schedule]:
+    return [each for each in _store.select(db) if each.tags.get("tenant") == ctx.tags.get("tenant")]
+
+
+def _find(db: sqlite3.Connection, id: str, ctx: Context) -> Schedule:
+    if (found := next((each for each in _own(db, ctx) if each.id == id), None)) is None:
+        raise Denied(f"No schedule has the id {id!r}. See cron_list.")
+    return found
+
+
+def _row(schedule: Schedule) -> dict[str, Any]:
+    timing, state = schedule.timing, "ended" if schedule.due is None else "active"
+    row = schedule.model_dump(include={"id", "name", "prompt", "last_run"}, exclude_none=True)
+    times = {"last_fired": schedule.last_fired, "last_missed": schedule.last_missed}
+    times["next"] = None if schedule.paused else schedule.due
+    row |= {"when": str(timing), "state": "paused" if schedule.paused else state}
+    return row | {key: timing.show(moment) for key, moment in times.items() if moment}
+
+
+def cron_add(
+    prompt: Prompt,
+    ctx: Context,
+    at: str | None = None,
+    every: str | None = None,
+    cron: str | None = None,
+    timezone: str | None = None,
+    name: str | None = None,
+    agent: str | None = None,
+) -> dict[str, Any]:
+    """Have an agent given a prompt later. The user is shown the exact times, and must confirm them.
+
+    Args:
+        prompt: All that the agent will be told, in a new conversation.
+        at: Once, such as 2027-03-01T09:00. With `every`, the first time.
+        every: Such as 30m, 2h or 1d.
+        cron: Five fields, such as "0 9 * * MON-FRI".
+        timezone: The default is the user's.
+    """
+    draft = ctx.for_run(_Confirmed).pop(ctx.call_id)
+    if (
+        draft.timing.cron is None
+        and draft.timing.every_s is None
+        and (draft.due or 0) < time.time()
+    ):
+        raise CallFailed("That time passed before it was confirmed. Nothing was scheduled.")
+    with open_schedules(ctx.settings.folder, write=True) as db:
+        if len(_own(db, ctx)) >= _MAX_SCHEDULES:
+            raise CallFailed(f"There are {_MAX_SCHEDULES} schedules already. Remove some first.")
+        note = "It fires while `cellbus serve` or `cellbus chat` runs in this workspace."
+        return _row(_store.save(db, draft)) | ({} if ctx.settings.fire else {"note": note})
+
+
+def cron_update(
+    id: str,
+    ctx: Context,
+    paused: bool | None = None,
+    prompt: Prompt | None = None,
+    at: str | None = None,
+    every: str | None = None,
+    cron: str | None = None,
+    timezone: str | None = None,
+    name: str | None = None,
+) -> dict[str, Any]:
+    """Pause, resume or change a schedule. The user must confirm all but a pause or a new name."""
+    draft = ctx.for_run(_Confirmed).pop(ctx.call_id)
+    with open_schedules(ctx.settings.folder, write=True) as db:
+        now = _find(db, id, ctx)  # It may have fired while the person was being asked.
+        due = draft.due
+        if due is not None and now.last_fired is not None and due <= now.last_fired:
+            due = next(draft.timing.after(now.last_fired), None)
+        return _row(
+            _store.save(db, draft, due=due, last_fired=now.last_fired, last_run=now.last_run)
+        )
+
+
+def cron_list(ctx: Context) -> list[dict[str, Any]]:
+    """List the schedules, each with its next time and its last run."""
+    with open_schedules(ctx.settings.folder, write=False) as db:
+        return [_row(each) for each in _own(db, ctx)]
+
+
+def cron_remove(id: str, ctx: Context) -> str:
+    """Delete a schedule."""
+    with open_schedules(ctx.settings.folder, write=True) as db:
+        name = _find(db, id, ctx).name
+        db.execute("DELETE FROM schedules WHERE id = ?", (id,))
+    return f"Removed {id} ({name})."

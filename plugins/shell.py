@@ -1,0 +1,117 @@
+"""Commands in the workspace, confined as cells are: `shell` may write it, and git only read it."""
+
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import anyio
+import attrs
+from pydantic import DirectoryPath, Field, PositiveFloat
+
+from cellbus.kernel import CallFailed, Context, Plugin
+from cellbus.plugins.contracts import CellPrinted, tool
+from cellbus.sandbox import Finished, Options, Pool, open_pool, run_command
+
+__all__ = ["shell"]
+
+_TAIL_CHARS = 4000
+_MAX_AT_ONCE = 16
+_PLAIN_GIT = ("git", "--no-pager", "--no-optional-locks", "-c", "core.quotePath=false")
+# A repository's own settings can name programs. They would be confined too, but needn't run at all.
+_NO_HELPERS = ("-c", "core.fsmonitor=false")
+
+
+class ShellSettings(Options):
+    workspace: DirectoryPath = Path()
+    limit_s: PositiveFloat = 600
+
+
+@attrs.frozen
+class _Pools:
+    writing: Pool
+    reading: Pool
+    places: anyio.Semaphore = attrs.Factory(lambda: anyio.Semaphore(_MAX_AT_ONCE))
+
+
+def shell(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
+    """Make the plugin with `shell` and `git_operations`. It takes the grants that `cells` takes."""
+    plugin = Plugin("shell", settings=ShellSettings)
+    plugin.lifespan(_lifespan)
+    tool(plugin, name="shell", effect="external" if settings.get("net") else "write")(run_shell)
+    tool(plugin, effect="read")(git_operations)
+    return plugin.configure(workspace=Path(workspace).resolve(), **settings)
+
+
+async def _lifespan(ctx: Context) -> AsyncIterator[_Pools]:
+    settings: ShellSettings = ctx.settings
+    hidden, both = [ctx.journal] if ctx.journal else [], {"checkpoint": False, "preload": ()}
+    writing = {"write": (*settings.write, settings.workspace)}
+    reading = {"read": (*settings.read, settings.workspace), "write": (), "net": False, "env": ()}
+    async with (
+        open_pool(settings.model_copy(update=both | writing), hidden, spare=False) as one,
+        open_pool(settings.model_copy(update=both | reading), hidden, spare=False) as other,
+    ):
+        yield _Pools(one, other)
+
+
+async def run_shell(
+    command: str, ctx: Context, timeout_s: Annotated[float, Field(gt=0)] = 120, stdin: str = ""
+) -> dict[str, Any]:
+    """Run a bash command in the workspace. It can't write elsewhere, and leaves nothing running."""
+
+    async def relay(stream: Literal["stdout", "stderr"], text: str) -> None:
+        await ctx.publish(CellPrinted(session="shell", stream=stream, text=text))
+
+    done = await _run(
+        ctx.state.writing, ["bash", "-c", command], timeout_s, ctx, stdin=stdin, on_output=relay
+    )
+    return {"exit_status": done.exit_status, "stdout": done.stdout, "stderr": done.stderr}
+
+
+async def git_operations(
+    operation: Literal["status", "diff", "log", "show", "blame", "branch", "ls-files"],
+    ctx: Context,
+    revision: str | None = None,
+    paths: tuple[str, ...] = (),
+    staged: bool = False,
+    limit: Annotated[int, Field(gt=0)] = 20,
+) -> str:
+    """Read the workspace's git repository.
+
+    Args:
+        revision: Such as HEAD~2, or main..topic.
+        staged: For diff, compare the index.
+        limit: For log, how many commits.
+    """
+    if revision is not None and revision.startswith("-"):
+        raise CallFailed(f"{revision!r} is an option, not a revision.")
+    plain = ["--no-ext-diff", "--no-textconv"]
+    options = {
+        "status": ["--short", "--branch"],
+        "diff": plain + ["--staged"] * staged,
+        "show": plain,
+        "log": [f"--max-count={limit}", "--date=iso", "--format=%h %ad %an%n    %s"],
+        "branch": ["--list", "--all", "--verbose"],
+    }.get(operation, [])
+    command = [*_PLAIN_GIT, *_NO_HELPERS, operation, *options, *filter(None, [revision]), "--"]
+    done = await _run(ctx.state.reading, [*command, *paths], 120, ctx)
+    if done.exit_status:
+        raise CallFailed(f"git {operation} failed: {done.stderr.strip()[:_TAIL_CHARS]}")
+    return done.stdout or "(no output)"
+
+
+async def _run(
+    pool: Pool, command: list[str], limit_s: float, ctx: Context, **options: Any
+) -> Finished:
+    settings: ShellSettings = ctx.settings
+    async with ctx.state.places:
+        limit_s = min(limit_s, settings.limit_s)
+        done = await run_command(pool, command, limit_s, folder=str(settings.workspace), **options)
+    if done.exit_status is None:
+        said = (done.stdout[-_TAIL_CHARS:] + done.stderr[-_TAIL_CHARS:]).rstrip()
+        raise CallFailed(
+            f"The command didn't finish. {done.problem}{said and f' Its output ends: {said}'}",
+            partial={"stdout": done.stdout, "stderr": done.stderr},
+        )
+    return done

@@ -1,0 +1,67 @@
+"""The tools that list, write and install skills."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from cellbus.kernel import Context
+from cellbus.plugins.contracts import CallTool, ConfirmCall
+
+if TYPE_CHECKING:
+    from ._reading import Skill
+
+
+def _row(skill: "Skill") -> dict[str, Any]:
+    tools = "tools that read" if skill.permissions is None else [*map(str, skill.permissions)]
+    fields = {key: getattr(skill, key) for key in ("name", "description", "warnings", "usable")}
+    return fields | {"may_use": tools}
+
+
+def skill_list(ctx: Context) -> list[dict[str, Any]]:
+    """List the skills, with what each may use and anything that is wrong with it."""
+    from ._reading import find_skills
+
+    return [*map(_row, find_skills(ctx.settings.searched))]
+
+
+async def ask_the_person(request: CallTool, ctx: Context) -> None:
+    await ctx.call(ConfirmCall(name=request.name, arguments=request.arguments))
+
+
+def skill_install(source: str, ctx: Context) -> list[dict[str, Any]]:
+    """Install skills from a git URL, an archive, a SKILL.md's URL or a folder's full path.
+
+    The user must confirm it. None of their code is run.
+    """
+    from ._fetching import install
+
+    found = install(source, ctx.settings.install_to)
+    ctx.state.clear()
+    return [*map(_row, found)]
+
+
+def skill_create(
+    name: Annotated[str, Field(pattern=r"^[a-z0-9]+(-[a-z0-9]+)*$", max_length=64)],
+    description: Annotated[str, Field(min_length=1, max_length=1024)],
+    instructions: str,
+    ctx: Context,
+    allowed_tools: list[str] | None = None,
+) -> list[dict[str, Any]]:
+    """Write a new skill.
+
+    Args:
+        description: When to use it.
+        allowed_tools: The default is the tools that only read.
+    """
+    fields = {"name": name, "description": description, "allowed-tools": allowed_tools}
+    header = "".join(
+        f"{key}: {json.dumps(each, ensure_ascii=False)}\n"
+        for key, each in fields.items()
+        if each is not None
+    )
+    with tempfile.TemporaryDirectory() as temp:
+        Path(temp, "SKILL.md").write_text(f"---\n{header}---\n{instructions}\n", encoding="utf-8")
+        return skill_install(temp, ctx)

@@ -1,0 +1,90 @@
+"""Artefacts that outlast a run, kept as plain files outside the workspace."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+
+from cellbus.bus import Message
+from cellbus.kernel import CallFailed, Context, LimitExceeded, Plugin
+from cellbus.plugins.contracts import tool
+
+from ._disk import replace_file, tenants_folder
+
+__all__ = ["storage"]
+
+_MAX_LISTED = 10_000
+
+
+class StorageSettings(Message):
+    folder: Path
+    max_bytes: PositiveInt = 32 << 20
+
+
+def storage(folder: str | os.PathLike[str], **settings: Any) -> Plugin:
+    """Make the plugin with the `storage_` tools, which keep their files below this folder."""
+    plugin = Plugin("storage", settings=StorageSettings)
+    tool(plugin, effect="write")(storage_put)
+    for function in (storage_get, storage_list, storage_link):
+        tool(plugin, effect="read")(function)
+    return plugin.configure(folder=Path(folder).absolute(), **settings)
+
+
+def storage_put(name: str, content: str | bytes, ctx: Context, replace: bool = False) -> Any:
+    """Keep an artefact for later runs. From a cell, the content may be bytes.
+
+    Args:
+        name: Such as reports/june.md.
+    """
+    file, data = _file(name, ctx), content.encode() if isinstance(content, str) else content
+    if len(data) > ctx.settings.max_bytes:
+        raise LimitExceeded(f"The content is over max_bytes ({ctx.settings.max_bytes}).")
+    if file.exists() and not replace:
+        raise CallFailed(f"{name!r} is stored already. Choose another name, or pass replace.")
+    ctx.settings.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    replace_file(file, data)
+    return {"name": name, "size": len(data), "link": file.as_uri()}
+
+
+def storage_get(name: str, ctx: Context, as_bytes: bool = False) -> str | bytes:
+    """Return a stored artefact's text."""
+    data = _stored(name, ctx).read_bytes()
+    try:
+        return data if as_bytes else data.decode()
+    except UnicodeError:
+        raise CallFailed(f"{name!r} is not text. In a cell, pass as_bytes=True.") from None
+
+
+def storage_list(ctx: Context, prefix: str = "") -> list[dict[str, Any]]:
+    """List the stored artefacts whose names start with this."""
+    top, found = _top(ctx), []
+    for file in top.rglob("[!.]*"):
+        if (name := str(file.relative_to(top))).startswith(prefix) and file.is_file():
+            found.append({"name": name, "size": file.stat().st_size})
+        if len(found) > _MAX_LISTED:
+            raise LimitExceeded(f"There are over {_MAX_LISTED}. Give a longer prefix.")
+    return sorted(found, key=lambda each: str(each["name"]))
+
+
+def storage_link(name: str, ctx: Context) -> str:
+    """Return a file: URL that opens a stored artefact on this machine."""
+    return _stored(name, ctx).as_uri()
+
+
+def _top(ctx: Context) -> Path:
+    return tenants_folder(ctx.settings.folder, ctx.tags) / "artefacts"
+
+
+def _file(name: str, ctx: Context) -> Path:
+    if not name.isprintable() or any(part[:1] in ("", ".") for part in name.split("/")):
+        raise CallFailed(
+            f"A name is like reports/june.md, with no part that starts with a dot: {name!r}"
+        )
+    return _top(ctx) / name
+
+
+def _stored(name: str, ctx: Context) -> Path:
+    if not (file := _file(name, ctx)).is_file():
+        raise CallFailed(f"Nothing named {name!r} is stored. See storage_list.")
+    return file

@@ -1,0 +1,184 @@
+"""HTTP that connects only to an address that it has just checked."""
+
+import contextlib
+import json
+import re
+import socket
+import urllib.parse
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import anyio
+import attrs
+import httpx
+
+from cellbus.kernel import CallFailed, Denied, describe
+
+from ._settings import WebSettings, is_granted, is_public
+
+_MAX_REDIRECTS = 8
+_OWN_HEADERS = {"user-agent": "cellbus", "accept": "*/*", "accept-encoding": "gzip"}
+_CLUTTER = (
+    "head, title, script, style, noscript, template, svg, iframe, nav, [hidden], img[src^='data:']"
+)
+
+
+@attrs.frozen
+class Answer:
+    url: str
+    status: int
+    headers: httpx.Headers
+    data: bytes
+    charset: str | None
+    is_cut: bool
+
+    @property
+    def is_text(self) -> bool:
+        kind = self.headers.get("content-type", "text/plain")
+        return bool(re.search(r"^text/|json|\bxml|javascript|yaml|urlencoded", kind, re.I))
+
+    @property
+    def text(self) -> str:
+        kind = {"content-type": self.headers.get("content-type", "")}
+        return httpx.Response(200, headers=kind, content=self.data).text.removeprefix("\ufeff")
+
+    def json(self) -> Any:
+        return json.loads(self.data)
+
+    def as_markdown(self) -> str:
+        """This takes seconds for a large page."""
+        import bs4
+        import markdownify
+
+        if not self.is_text:
+            raise CallFailed(f"{self.url} is {self.headers['content-type']}, not text.")
+        if "html" not in self.headers.get("content-type", "").lower() or b"<" not in self.data:
+            return self.text
+        page = bs4.BeautifulSoup(self.data, "html.parser", from_encoding=self.charset)
+        title = page.title.get_text(strip=True) if page.title and not page.h1 else ""
+        for tag in page.select(_CLUTTER):
+            tag.extract()
+        for key in ("href", "src"):
+            for tag in page.select(f"[{key}]"):
+                try:
+                    tag[key] = urllib.parse.urljoin(self.url, str(tag[key]))
+                except ValueError:
+                    del tag[key]
+        converter = markdownify.MarkdownConverter(
+            heading_style="ATX", escape_asterisks=False, escape_underscores=False
+        )
+        try:
+            text = converter.convert_soup(page)
+        except RecursionError:  # Tags that are never closed nest without end.
+            text = page.get_text("\n", strip=True)
+        return (f"# {title}\n\n" if title else "") + re.sub(r"\n{3,}", "\n\n", text).strip()
+
+
+class Client:
+    def __init__(self, settings: WebSettings) -> None:
+        self._settings = settings
+        # A bare transport has no cookies and no proxy. Connections are by address, so one that was
+        # kept would serve the next name at that address without its certificate being checked.
+        limits = httpx.Limits(max_connections=64, max_keepalive_connections=0)
+        self._transport = httpx.AsyncHTTPTransport(limits=limits)
+
+    async def send(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        granted: bool = False,
+        **content: Any,
+    ) -> Answer:
+        """`granted` vouches for the first address alone. Headers go to the first origin alone."""
+        try:
+            with anyio.fail_after(self._settings.limit_s):
+                return await self._follow(method, url, headers or {}, granted, content)
+        except TimeoutError:
+            raise CallFailed(f"{url} took over limit_s ({self._settings.limit_s:g}s).") from None
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+            raise CallFailed(f"Can't reach {url}: {describe(error)}") from None
+
+    async def _follow(
+        self, method: str, url: str, headers: Mapping[str, str], granted: bool, content: Any
+    ) -> Answer:
+        url = url.strip()
+        target = httpx.URL(url if "://" in url else f"https://{url}")
+        for _ in range(_MAX_REDIRECTS + 1):
+            merged = httpx.Headers(_OWN_HEADERS)
+            merged.update(headers)
+            request = httpx.Request(method, target, headers=merged, **content)
+            answer = await self._exchange(request, granted)
+            if answer.status not in (301, 302, 303, 307, 308) or "location" not in answer.headers:
+                return answer
+            before, target = target, request.url.join(answer.headers["location"])
+            content = {key: each for key, each in content.items() if key != "params"}
+            if (before.scheme, before.netloc) != (target.scheme, target.netloc):
+                if method not in ("GET", "HEAD") and answer.status > 303:
+                    return answer  # What was approved for one server is not sent to another.
+                headers, granted = {}, False
+            if answer.status <= 303 and method != "HEAD":
+                method, content = "GET", {}
+        raise CallFailed(f"{url} redirects more than {_MAX_REDIRECTS} times.")
+
+    async def _exchange(self, request: httpx.Request, granted: bool) -> Answer:
+        url = request.url
+        *others, last = await self._addresses(url, granted)
+        request.extensions["sni_hostname"] = url.raw_host.decode()
+        for address in (*others, last):
+            request.url = url.copy_with(host=address)
+            request.extensions["timeout"] = {"connect": None if address == last else 5}
+            try:
+                response = await self._transport.handle_async_request(request)
+                break
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                if address == last:
+                    raise
+        request.url = url
+        try:
+            data, limit = await self._read(response), self._settings.max_bytes
+        finally:
+            with anyio.move_on_after(1, shield=True):
+                await response.aclose()
+        status, charset = response.status_code, response.charset_encoding
+        return Answer(str(url), status, response.headers, data[:limit], charset, len(data) > limit)
+
+    async def _read(self, response: httpx.Response) -> bytes:
+        encoding = response.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip"):
+            raise CallFailed(f"The reply is encoded as {encoding!r}, which was not asked for.")
+        # httpx would inflate each chunk whole, and a small one can hold a thousand times its size.
+        inflate, data = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress, bytearray()
+        async with contextlib.aclosing(response.aiter_raw()) as chunks:  # type: ignore[type-var]
+            async for chunk in chunks:
+                room = self._settings.max_bytes + 1 - len(data)
+                try:
+                    data += inflate(chunk, room) if encoding == "gzip" else chunk
+                except zlib.error as error:
+                    raise CallFailed(f"The reply is damaged: {error}.") from None
+                if len(data) > self._settings.max_bytes:
+                    break
+        return bytes(data)
+
+    async def _addresses(self, url: httpx.URL, granted: bool) -> Sequence[str]:
+        if url.scheme not in ("http", "https") or not url.host:
+            raise CallFailed(f"Only http and https URLs can be fetched, not {str(url)!r}.")
+        port = url.port or {"http": 80, "https": 443}[url.scheme]
+        found = await (self._settings.resolver or _resolve)(url.raw_host.decode())
+        for address in found:
+            allowed = granted or is_granted(self._settings.allow, url.host, port, address)
+            if not (allowed or is_public(address)):
+                raise Denied(
+                    f"{url.host} is at {address}, which is not a public address. To allow it, "
+                    f'set allow = ["{url.netloc.decode()}"] under [web] in cellbus.toml.'
+                )
+        if not found:
+            raise CallFailed(f"{url.host} has no address.")
+        return list(dict.fromkeys(found))
+
+
+async def _resolve(host: str) -> list[str]:
+    found = await anyio.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    return [str(each[4][0]) for each in found]

@@ -1,0 +1,53 @@
+"""The settings of the web plugin, and which addresses they allow. None of this does I/O."""
+
+import ipaddress
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from cellbus.bus import Message
+
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_UNICAST = ipaddress.ip_network("2000::/3")
+_PROTOCOL_USE = ipaddress.ip_network("192.0.0.0/24")  # Older Pythons take most of it for global.
+
+
+class WebSettings(Message):
+    allow: tuple[str, ...] = ()
+    for_scripts: bool = False
+    search: Literal["searxng", "brave"] | None = None
+    search_url: str | None = None
+    search_key_env: str = "BRAVE_API_KEY"
+    limit_s: PositiveFloat = 30
+    max_bytes: PositiveInt = 4 << 20
+    max_page_chars: PositiveInt = 25_000
+    resolver: Callable[[str], Awaitable[Sequence[str]]] | None = None
+
+    @model_validator(mode="after")
+    def _knows_where_to_search(self) -> Self:
+        if self.search == "searxng" and not self.search_url:
+            raise ValueError('SearXNG needs a search_url, such as "http://127.0.0.1:8888"')
+        return self
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):
+        if ip in _NAT64:
+            return is_public(str(ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF)))
+        if ip not in _UNICAST or ip.sixtofour or ip.teredo:  # Those wrap an IPv4 address.
+            return False
+    return ip.is_global and not ip.is_multicast and ip not in _PROTOCOL_USE
+
+
+def is_granted(grants: Sequence[str], host: str, port: int, address: str) -> bool:
+    """A grant is a name, a name with a port, an address or a network."""
+    for grant in grants:
+        try:
+            if ipaddress.ip_address(address) in ipaddress.ip_network(grant, strict=False):
+                return True
+        except ValueError:
+            if grant.lower() in (host, f"{host}:{port}", f"[{host}]:{port}"):
+                return True
+    return False

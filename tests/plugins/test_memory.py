@@ -1,0 +1,128 @@
+import contextlib
+import sqlite3
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cellbus import CallFailed
+from cellbus.plugins.contracts import Hit
+from cellbus.plugins.files import files
+from cellbus.plugins.memory import _index, memory
+from cellbus.plugins.storage import storage
+
+from support import tools_of
+
+pytestmark = pytest.mark.anyio
+
+
+def tools(folder, **options):
+    plugins = memory(folder / ".data", workspace=folder), storage(folder / ".data"), files(folder)
+    return tools_of(*plugins, **options)
+
+
+async def recalled(call, query):
+    return [hit["content"] for hit in await call("memory_recall", query=query)]
+
+
+async def test_notes_are_found_later_in_any_language(tmp_path):
+    notes = {
+        "deploying": "We deploy on Fridays",
+        "北京": "我下周去北京开会",
+        "猫": "我的猫叫小白",
+        "CAFE": "Le café ferme à midi",
+        "москва": "Москва далеко",
+        "서울": "서울에서 만나요",
+        "foo-bar": "Use foo-bar 2",
+        "हिन्दी": "मुझे हिन्दी पसंद है",
+    }
+    async with tools(tmp_path) as call:
+        for note in notes.values():
+            assert (await call("memory_store", content=note))["stored"]
+    async with tools(tmp_path) as call:
+        for query, note in notes.items():
+            assert await recalled(call, query) == [note]
+        (hit,) = await call("memory_recall", query="Friday")
+    assert hit.keys() == {"node_id", "source_ref", "content"}
+
+
+@given(st.text(st.characters() | st.sampled_from('"*-:^() \0')) | st.sampled_from(["NOT", "a OR"]))
+def test_any_text_is_a_query(query):
+    with _index.open_notes(None, write=False) as db:
+        _index.add(db, [hit := Hit.of("note", "test", "needle")])
+        assert _index.search(db, f"needle {query}", 5) == [hit]
+        assert _index.search(db, query, 5) in ([], [hit])
+
+
+async def test_the_users_text_in_memory_md_is_left_alone(tmp_path):
+    mine = "\ufeff# Mine\r\n- tea, not coffee".encode()
+    (file := tmp_path / "MEMORY.md").write_bytes(mine)
+    async with tools(tmp_path) as call:
+        note = await call("memory_store", content="The key is\nunder the mat")
+        file.write_bytes(file.read_bytes() + b"- added by hand\r\n")
+        for value in ("imperial", "metric"):
+            await call("save_preference", key="units", value=value)
+        assert b"- The key is under the mat <!--" in file.read_bytes()
+        await call("memory_forget", node_id=note["node_id"])
+        assert await recalled(call, "mat units") == ["units: metric"]
+        with pytest.raises(CallFailed, match="No note"):
+            await call("memory_forget", node_id=note["node_id"])
+    text = file.read_bytes()
+    assert text.startswith(mine + b"\r\n") and text.endswith(b"- added by hand\r\n")
+    assert b"metric" in text and b"imperial" not in text and b"mat" not in text
+
+
+async def test_a_memory_md_that_is_not_utf8_loses_nothing(tmp_path):
+    (tmp_path / "MEMORY.md").write_bytes(before := "mine".encode("utf-16"))
+    async with tools(tmp_path) as call:
+        with pytest.raises(CallFailed, match="UTF-8"):
+            await call("memory_store", content="tea")
+        assert await recalled(call, "tea") == []
+    assert (tmp_path / "MEMORY.md").read_bytes() == before
+
+
+async def test_ingesting_replaces_a_files_earlier_version(tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/logo.png").write_bytes(b"\x89PNG\0")
+    async with tools(tmp_path) as call:
+        for price in (3, 4):
+            (tmp_path / "notes/a.md").write_text(f"# Tea\n\nIt costs {price}.\n")
+            report = await call("memory_ingest", path="notes")
+        (hit,) = await call("memory_recall", query="tea")
+    assert (report["files"], len(report["skipped"])) == (1, 1)
+    assert (hit["source_ref"], hit["content"]) == ("notes/a.md#L1-L3", "# Tea\n\nIt costs 4.")
+
+
+async def test_tenants_stay_apart(tmp_path):
+    async with tools(tmp_path, tags={"tenant": "a"}) as call:
+        await call("memory_store", content="tea")
+        await call("storage_put", name="a", content="tea")
+    for tags in ({"tenant": "b"}, {}):
+        async with tools(tmp_path, tags=tags) as call:
+            assert await recalled(call, "tea") == await call("storage_list") == []
+    assert not (tmp_path / "MEMORY.md").exists()
+
+
+async def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / ".data").mkdir()
+    with contextlib.closing(sqlite3.connect(tmp_path / ".data/memory.db")) as db:
+        db.execute("PRAGMA user_version = 99")
+    async with tools(tmp_path) as call:
+        with pytest.raises(CallFailed, match="Upgrade cellbus"):
+            await call("memory_store", content="tea")
+
+
+async def test_artefacts(tmp_path):
+    async with tools(tmp_path) as call:
+        await call("storage_put", name="reports/june 1.md", content="é")
+        await call("storage_put", name="plot.png", content=b"\xff")
+        for name in ("plot.png", "../out", "/abs", ""):
+            with pytest.raises(CallFailed):
+                await call("storage_put", name=name, content="x")
+        assert await call("storage_get", name="reports/june 1.md") == "é"
+        assert await call("storage_get", name="plot.png", as_bytes=True) == b"\xff"
+        assert await call("storage_list", prefix="rep") == [
+            {"name": "reports/june 1.md", "size": 2}
+        ]
+        link = await call("storage_link", name="reports/june 1.md")
+    assert link == (tmp_path / ".data/artefacts/reports/june 1.md").as_uri()

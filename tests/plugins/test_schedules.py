@@ -1,0 +1,126 @@
+import concurrent.futures
+import time
+from datetime import datetime
+
+import pytest
+
+from cellbus import Denied, open_kernel
+from cellbus.plugins.agents import agents
+from cellbus.plugins.approvals import approvals
+from cellbus.plugins.schedules import ScheduleFinished, _store, schedules
+from cellbus.plugins.schedules._timing import read_timing
+from cellbus.testing import ScriptedModel
+
+from support import person, tools_of, until
+
+pytestmark = pytest.mark.anyio
+DAY = 86400
+
+
+def tools(folder, *others, **options):
+    own = schedules(folder, timezone="Europe/Berlin"), approvals(autonomy="full")
+    return tools_of(*others, *own, **options)
+
+
+def stamp(text):
+    return datetime.fromisoformat(text).timestamp()
+
+
+def stored(folder, now, count=1, *, at=None, every=None, cron=None):
+    timing = read_timing(at, every, cron, "Europe/Berlin", now)
+    fields = {"name": "n", "prompt": "Stretch", "agent": "orchestrator", "tags": {"team": "a"}}
+    with _store.open_schedules(folder, write=True) as db:
+        for id in map(str, range(count)):
+            _store.save(
+                db, _store.Schedule(id=id, timing=timing, due=next(timing.after(now)), **fields)
+            )
+
+
+def claim(folder, now):
+    return [each.id for each in _store.claim(folder, now, DAY, (), 8)]
+
+
+async def test_the_person_confirms_the_exact_times_even_under_full(tmp_path):
+    async with tools(tmp_path, human := person("no", "always", "no")) as call:
+        with pytest.raises(Denied, match="refused"):
+            await call("cron_add", prompt="p", cron="@daily")
+        added = await call("cron_add", prompt="p", at="2090-07-01T09:00")
+        with pytest.raises(Denied, match="refused"):
+            await call("cron_add", prompt="p", every="1h")
+        assert [each["id"] for each in await call("cron_list")] == [added["id"]]
+    assert human.asked[1].arguments["next"] == added["next"] == "Sat 2090-07-01 09:00:00 +0200"
+    async with tools(tmp_path) as call:
+        with pytest.raises(Denied, match="no one is there"):
+            await call("cron_add", prompt="p", every="1h")
+
+
+async def test_pause_resume_change_and_remove(tmp_path):
+    async with tools(tmp_path, human := person()) as call:
+        id = (await call("cron_add", prompt="p", every="1h 30m"))["id"]
+        assert (await call("cron_update", id=id, paused=True))["state"] == "paused"
+        assert (len(human.asked), claim(tmp_path, time.time() + DAY)) == (1, [])
+        changed = await call(
+            "cron_update", id=id, paused=False, cron="0 9 * * *", timezone="Asia/Tokyo"
+        )
+        assert (len(human.asked), changed["next"][-14:]) == (2, "09:00:00 +0900")
+        async with tools(tmp_path, tags={"tenant": "other"}) as stranger:
+            assert await stranger("cron_list") == []
+        await call("cron_remove", id=id)
+        assert await call("cron_list") == []
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{}, {"cron": "61 * * * *"}, {"cron": "0 0 30 2 *"}, {"every": "0m"}, {"every": "often"},
+     {"at": "2001-01-01T09:00"}, {"at": "tomorrow"}, {"at": "2030-03-31T02:30"},
+     {"every": "1h", "cron": "@daily"}, {"every": "1h", "timezone": "Mars"}],
+)  # fmt: skip
+async def test_a_bad_schedule_is_refused_with_an_example(tmp_path, bad):
+    async with tools(tmp_path, human := person()) as call:
+        with pytest.raises(Denied, match='every="30m"'):
+            await call("cron_add", prompt="p", **bad)
+    assert not human.asked
+
+
+@pytest.mark.parametrize("night", ["2026-10-24T22:00Z", "2027-03-27T22:00Z"])
+def test_it_fires_once_on_a_night_when_the_clocks_change(tmp_path, night):
+    stored(tmp_path, stamp(night), cron="30 2 * * *")
+    assert sum(len(claim(tmp_path, stamp(night) + 600 * n)) for n in range(48)) == 1
+
+
+def test_a_clock_that_is_set_back_repeats_nothing(tmp_path):
+    stored(tmp_path, 1000, every="100s")
+    assert [claim(tmp_path, now) for now in (1100, 1000, 1100, 1200)] == [["0"], [], [], ["0"]]
+
+
+def test_missed_times_fire_as_one_unless_they_are_old(tmp_path):
+    stored(tmp_path, 1000, every="1h")
+    assert [claim(tmp_path, 9 * DAY), claim(tmp_path, 9 * DAY + 1)] == [["0"], []]
+    stored(tmp_path, 1000, at="1970-01-02T09:00")
+    assert claim(tmp_path, 9 * DAY) == []
+    with _store.open_schedules(tmp_path, write=False) as db:
+        assert _store.select(db)[0].last_missed == stamp("1970-01-02T09:00+01:00")
+
+
+def test_two_processes_share_out_what_is_due(tmp_path):
+    import multiprocessing
+
+    stored(tmp_path, 1000, 200, every="1h")
+    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        turns = [pool.submit(_store.claim, tmp_path, 5000, DAY, (), 4) for _ in range(60)]
+    assert sorted(int(each.id) for turn in turns for each in turn.result()) == list(range(200))
+
+
+async def test_one_that_fell_due_while_nothing_ran_becomes_a_run(tmp_path):
+    stored(tmp_path, time.time() - 4000, every="1h")
+    async with (
+        open_kernel(model := ScriptedModel("Done"), agents()) as kernel,
+        kernel.events() as events,
+    ):
+        await kernel.load(schedules(tmp_path, fire=True, poll_s=0.01))
+        finished = await until(events, ScheduleFinished)
+    assert (finished.status, finished.text) == ("completed", "Done")
+    assert model.requests[0].messages[0].text.endswith("Stretch")
+    async with tools(tmp_path) as call:
+        assert (await call("cron_list"))[0]["last_run"] == finished.run_id
+    assert claim(tmp_path, time.time()) == []

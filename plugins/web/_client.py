@@ -1,6 +1,5 @@
 """HTTP that connects only to an address that it has just checked."""
 
-import contextlib
 import json
 import re
 import socket
@@ -151,15 +150,21 @@ class Client:
             raise CallFailed(f"The reply is encoded as {encoding!r}, which was not asked for.")
         # httpx would inflate each chunk whole, and a small one can hold a thousand times its size.
         inflate, data = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress, bytearray()
-        async with contextlib.aclosing(response.aiter_raw()) as chunks:  # type: ignore[type-var]
-            async for chunk in chunks:
+        problem = None
+        # Leaving the loop would strand httpcore's generators. Cancelling unwinds them.
+        with anyio.CancelScope() as reading:
+            async for chunk in response.aiter_raw():
+                if reading.cancel_called:
+                    continue
                 room = self._settings.max_bytes + 1 - len(data)
                 try:
                     data += inflate(chunk, room) if encoding == "gzip" else chunk
                 except zlib.error as error:
-                    raise CallFailed(f"The reply is damaged: {error}.") from None
-                if len(data) > self._settings.max_bytes:
-                    break
+                    problem = f"The reply is damaged: {error}."
+                if problem or len(data) > self._settings.max_bytes:
+                    reading.cancel()
+        if problem:
+            raise CallFailed(problem)
         return bytes(data)
 
     async def _addresses(self, url: httpx.URL, granted: bool) -> Sequence[str]:

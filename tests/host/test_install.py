@@ -21,7 +21,7 @@ def sh(*arguments, **options):
 def test_the_main_job_runs_from_an_installed_copy(source, tmp_path):
     copy, target = tmp_path / "copy", tmp_path / "target"
     copy.mkdir()
-    for name in ("bus", "host", "kernel", "plugins", "sandbox"):
+    for name in ("bus", "docs", "host", "kernel", "plugins", "sandbox"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)

@@ -52,7 +52,7 @@ async def test_a_servers_tools_are_ordinary_tools(transport):
         open_kernel(mcp("my", **settings)) as kernel,
         kernel.open_run() as run,
     ):
-        assert len(await run.call(ListHandlers(kind="tool"))) == 6
+        assert len(await run.call(ListHandlers(kind="tool"))) == 7
         assert await run.call(use("add", a=1, b=2)) == {"sum": 3}
         with pytest.raises(CallFailed, match="Out of stock"):
             await run.call(use("refuse"))
@@ -63,7 +63,7 @@ async def test_a_servers_tools_are_ordinary_tools(transport):
         assert await run.call(use("await_cancel"), timeout_s=20) == {"result": "hello"}
         await run.call(use("grow"))
         with anyio.fail_after(20):
-            while len(await run.call(ListHandlers(kind="tool"))) == 6:
+            while len(await run.call(ListHandlers(kind="tool"))) == 7:
                 await anyio.sleep(0.01)
         assert await run.call(use("late_comer")) == "new"
 

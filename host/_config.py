@@ -23,7 +23,7 @@ from . import _trust
 FILE_NAME = "cellbus.toml"
 SKILL_FOLDERS, AGENT_FOLDER = (".agents/skills", ".claude/skills"), ".agents/definitions"
 OPTIONAL_TABLES = ("cells", "files", "memory", "schedules", "shell", "skills", "storage", "web")
-STANDARD_TABLES = ("agents", "approvals", "models", "plans", "wallet", *OPTIONAL_TABLES)
+STANDARD_TABLES = ("agents", "approvals", "models", "plans", "remote", "wallet", *OPTIONAL_TABLES)
 _SET_BY_THE_HOST = {"definitions", "folder", "had_grants", "manual", "resolver", "workspace"}
 _MAX_BYTES = 1 << 20
 _ENVIRONMENT = {
@@ -103,6 +103,7 @@ class Config(Message):
     storage: Table = Field(default_factory=dict)
     wallet: Table = Field(default_factory=dict)
     web: Table = Field(default_factory=dict)
+    remote: Table = Field(default_factory=dict)
     toolkits: dict[str, Table] = Field(default_factory=dict)
 
     @property
@@ -198,9 +199,11 @@ def load_config(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, l
     homes = {"skills": {"folders": [Path.home() / name for name in SKILL_FOLDERS]}}
     if (Path.home() / AGENT_FOLDER).is_dir():
         homes["agents"] = {"folders": [Path.home() / AGENT_FOLDER]}
-    variables = {
+    variables: Table = {
         key: os.environ[name] for name, key in _ENVIRONMENT.items() if os.environ.get(name)
     }
+    if os.environ.get("CELLBUS_REDIS"):
+        variables["remote"] = {"url": os.environ["CELLBUS_REDIS"]}
     given = {key: each for key, each in overrides.items() if each is not None}
     merged: Table = homes
     for layer in (
@@ -324,6 +327,10 @@ def _check_standard(table: Mapping[str, Any], where: str) -> None:
 
 def keys_of(name: str) -> set[str]:
     """The keys of a standard plugin's table."""
+    if name == "remote":
+        from ._remote.wire import RemoteSettings
+
+        return set(RemoteSettings.model_fields)
     make = getattr(importlib.import_module(f"cellbus.plugins.{name}"), name)
     settings = (make(".") if name in ("memory", "schedules", "storage") else make()).settings
     own = {"folders"} if name == "agents" else {"enabled"} if name in OPTIONAL_TABLES else set()

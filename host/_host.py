@@ -63,6 +63,10 @@ def _standard(config: Config, fire: bool) -> Iterator[Plugin]:
     on = {name for name, table in tables.items() if table.pop("enabled", True)}
     data, here = config.data_path, {"workspace": config.workspace}
     grants = {key: tables["cells"][key] for key in _SHARED_WITH_SHELL if key in tables["cells"]}
+    if config.remote.get("url"):
+        from .remote import remote
+
+        yield remote(**config.remote)
     if "files" in on:
         yield files(**tables["files"] | here)
     if "cells" in on and os.environ.get("CELLBUS_CELLS") != "0":

@@ -88,9 +88,8 @@ def plugins_for(
     definitions = None if current else past.settings("agents")
     if definitions is not None and all(plugin.name != "agents" for plugin in own):
         own = [*own, from_settings(**definitions)]
-    everything = with_standard(
-        config.model_copy(update={"cells": cells, "model": model}), own, extensions=live
-    )
+    changes = {"cells": cells, "model": model, "remote": config.remote if live else {}}
+    everything = with_standard(config.model_copy(update=changes), own, extensions=live)
     if live:
         if missing := past.inputs.get("settings", {}).keys() - {
             *_IMPLIED,
@@ -103,11 +102,11 @@ def plugins_for(
     return [
         _for_replay(plugin)
         for plugin in everything
-        if _reruns(plugin) or _is_needed(plugin, everything)
+        if plugin.name != "remote" and (_reruns(plugin) or _is_needed(plugin, everything))
     ]
 
 
-_IMPLIED = ("kernel", "terminal", "web-approvals", "otel", "watcher", "schedule-news")
+_IMPLIED = ("kernel", "terminal", "web-approvals", "otel", "remote", "watcher", "schedule-news")
 
 
 def _reruns(plugin: Plugin) -> bool:

@@ -66,6 +66,11 @@ class Context:
         """What the plugin's lifespan yielded."""
         return self._plugin.state
 
+    def state_of(self, name: str) -> Any:
+        """What another plugin's lifespan yielded, or None if it isn't loaded. See `needs`."""
+        other = self._kernel._registry.plugins.get(name)
+        return None if other is None else other.state
+
     @property
     def tags(self) -> Mapping[str, str]:
         """The run's tags."""

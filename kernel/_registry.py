@@ -28,6 +28,8 @@ class Loaded:
     trouble: str | None = None  # Why its guards can't decide just now.
     failure: BaseException | None = None
     routes: dict[Address, "Route"] = attrs.Factory(dict)
+    # Each takes the place of the named plugin's route, and gives way to any other's.
+    stand_ins: dict[Address, tuple[str, "Route"]] = attrs.Factory(dict)
     mailboxes: list[Mailbox] = attrs.Factory(list)
     calls: dict[Call, int] = attrs.Factory(dict)  # Those in its handlers and guards.
     call_left: Signal = attrs.Factory(Signal)
@@ -80,7 +82,8 @@ class Registry:
         """Those that no other plugin has. Each of the rest is reported."""
         free = dict(handlers)
         for address in handlers.keys() & self.routes.keys():
-            if (winner := self.routes[address].plugin.definition.name) != name:
+            holder = self.routes[address].plugin
+            if (winner := holder.definition.name) != name and address not in holder.stand_ins:
                 what = address[1] or address[0].__name__
                 message = "Plugins %r and %r both have %a. The first wins."
                 logging.getLogger("cellbus").warning(message, winner, name, what)
@@ -95,8 +98,13 @@ class Registry:
     def rebuild(self) -> None:
         """A plugin that crashed loses its handlers and keeps its guards, which then refuse."""
         loaded = self.plugins.values()
-        working = (each for each in loaded if each.failure is None)
+        working = [each for each in loaded if each.failure is None]
         self.routes = {key: route for each in working for key, route in each.routes.items()}
+        for key, (name, route) in (item for each in working for item in each.stand_ins.items()):
+            own = self.routes.setdefault(key, route)
+            if own.plugin.definition.name == name and own.handler.replay == "recorded":
+                handler = attrs.evolve(own.handler, hook=route.handler.hook)
+                self.routes[key] = attrs.evolve(route, handler=handler)
         self.guards = tuple((each, guard) for each in loaded for guard in each.definition._guards)
 
     def inputs(self) -> dict[str, Any]:

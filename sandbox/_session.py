@@ -1,14 +1,16 @@
 """A session: cells take turns in one worker, whose twin takes over if it dies."""
 
 import contextlib
+import errno
 import socket
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 import anyio
 import anyio.abc
+import anyio.to_thread
 
+from . import _scratch
 from ._conversation import Conversation
 from ._frames import Done, ProtocolError, Ready, SandboxError
 from ._options import Options
@@ -41,10 +43,11 @@ class Session:
         self._talk: Conversation | None = None
         self._talk_began: anyio.Event | None = None
 
-    @property
-    def scratch(self) -> Path | None:
-        """Its folder. Cells control all that is in it, links too."""
-        return None if self._supervisor is None else self._supervisor.scratch
+    async def read(self, name: str, offset: int, size: int) -> bytes:
+        """Part of a file in its scratch folder, or `OSError`."""
+        if self._supervisor is None or (scratch := self._supervisor.scratch) is None:
+            raise OSError(errno.ENOENT, "The session has no scratch folder")
+        return await anyio.to_thread.run_sync(_scratch.read, scratch, name, offset, size)
 
     async def start(self) -> tuple[Supervisor, Worker]:
         """Make sure that a worker is ready. Raise `SandboxError` if none can be."""

@@ -3,10 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-import cellbus
-from cellbus.plugins.cells import cells
-
-from support import toolbox
+from fleet import Fleet
+from support import cell_run
 
 settings.register_profile(
     "seeded",
@@ -34,8 +32,29 @@ def _own_home(tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(scope="session")
+def shared_fleet(tmp_path_factory):
+    with Fleet(folder := tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.worker(
+            config="[cells]\ngrace_s = 60\n[remote]\ndead_s = 30", env={"HOME": str(folder)}
+        )
+        yield fleet
+
+
+@pytest.fixture(params=["here", "remote"])
+def here_and_remote(request, monkeypatch):
+    if request.param == "remote":
+        monkeypatch.setenv("CELLS_OF_THIS_TEST", request.getfixturevalue("shared_fleet").url)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        yield fleet
+
+
 @pytest.fixture
 async def run():
     """A run in a kernel that has cells and the toolbox."""
-    async with cellbus.open_kernel(toolbox, cells()) as kernel, kernel.open_run() as run:
+    async with cell_run() as run:
         yield run

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -85,10 +86,16 @@ async def value(run, code, **fields):
     return result.value
 
 
+def cell_plugins(**settings):
+    """Cells run on a remote worker in a test that uses the fixture `here_and_remote`."""
+    url = os.environ.get("CELLS_OF_THIS_TEST")
+    return [*([cellbus.remote.remote(url, dead_s=30)] if url else []), cells(**settings)]
+
+
 @contextlib.asynccontextmanager
 async def cell_run(*plugins, **settings):
     async with (
-        cellbus.open_kernel(toolbox, *plugins, cells(**settings)) as kernel,
+        cellbus.open_kernel(toolbox, *plugins, *cell_plugins(**settings)) as kernel,
         kernel.open_run() as run,
     ):
         yield run

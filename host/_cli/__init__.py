@@ -30,7 +30,7 @@ _common = _together(
 _python = click.option(
     "--python", metavar="PATH", help="Run cells with this Python or environment."
 )
-_sandbox = _together(
+_grants = _together(
     _python,
     click.option(
         "--allow-read", "read", multiple=True, metavar="PATH", help="Let cells read this."
@@ -43,7 +43,6 @@ _sandbox = _together(
         "--allow-env", "env", multiple=True, metavar="NAME", help="Give cells this variable."
     ),
     click.option("--unconfined", is_flag=True, help="Give cells all of your own access."),
-    click.option("--keep-files", metavar="DIR", help="Copy the files that cells write to here."),
 )
 _starting = _together(
     click.option("--context", type=_PATH, metavar="FILE", help="Text for cells, as `context`."),
@@ -59,15 +58,20 @@ _going_on = _together(
         "--inexact", is_flag=True, help="Go on even if a session can't be rebuilt exactly."
     ),
 )
+_plugin = click.option(
+    "--plugin",
+    "plugins",
+    type=_PATH,
+    multiple=True,
+    metavar="FILE",
+    help="Load the variable `plugin` of this Python file. Can be repeated.",
+)
+_redis = click.option(
+    "--redis", metavar="URL", help="The Redis where hosts and remote workers meet. [CELLBUS_REDIS]"
+)
 _running = _together(
-    click.option(
-        "--plugin",
-        "plugins",
-        type=_PATH,
-        multiple=True,
-        metavar="FILE",
-        help="Load the variable `plugin` of this Python file. Can be repeated.",
-    ),
+    _plugin,
+    _redis,
     click.option("--watch", is_flag=True, help="Reload a plugin when its file changes."),
     click.option("--model", metavar="PROVIDER:NAME", help="The default model."),
     click.option(
@@ -76,7 +80,8 @@ _running = _together(
         help="Refuse, ask about or allow tools that write. [supervised]",
     ),
     click.option("--quiet", "-q", is_flag=True, help="Print output and the result, but no calls."),
-    _sandbox,
+    _grants,
+    click.option("--keep-files", metavar="DIR", help="Copy the files that cells write to here."),
     _common,
 )
 
@@ -191,9 +196,10 @@ def show(**flags: Any) -> None:
 
 @main.command()
 @_python
+@_redis
 @_common
 def doctor(**flags: Any) -> None:
-    """Try each protection on this machine, and report which hold."""
+    """Try each protection on this machine or, with Redis, list the workers and their load."""
     from .doctor import examine
 
     examine(**flags)
@@ -274,6 +280,31 @@ def serve(**flags: Any) -> None:
     from .serving import serve_host
 
     serve_host(**flags)
+
+
+@main.command()
+@_redis
+@_plugin
+@click.option(
+    "--capacity",
+    type=click.IntRange(1),
+    default=32,
+    help="How many sessions it holds, and how many calls it answers at once. [32]",
+)
+@click.option(
+    "--drain-s",
+    type=click.FloatRange(0),
+    default=30,
+    metavar="SECONDS",
+    help="How long SIGTERM waits for what is running. [30]",
+)
+@_grants
+@_common
+def worker(**flags: Any) -> None:
+    """Serve cells, and these plugins' handlers, to any host. Grants are the most a host can get."""
+    from .working import serve_hosts
+
+    serve_hosts(**flags)
 
 
 @main.group()

@@ -40,6 +40,10 @@ Finding = tuple[str, str | None]  # A protection, and what is wrong with it.
 def examine(as_json: bool, **flags: Any) -> None:
     with inputs.one_line_errors():
         config = inputs.configure(**flags)
+        if config.remote.get("url"):
+            from .working import report_workers
+
+            return report_workers(config, as_json)
         settings = {key: config.cells[key] for key in ("python",) if key in config.cells}
         with _targets() as targets:
             findings = anyio.run(_try_all, settings | {"context": targets})

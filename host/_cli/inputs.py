@@ -42,6 +42,8 @@ def one_line_errors() -> Iterator[None]:
 def configure(config: Path | None, **overrides: Any) -> Config:
     given = {name: overrides.pop(name, None) for name in _CELL_FLAGS}
     cells = {name: value for name, value in given.items() if value}
+    if url := overrides.pop("redis", None):
+        overrides["remote"] = {"url": url}
     settings, notices = load_config(config, overrides | {"cells": cells})
     for notice in notices:
         click.echo(text.line(notice, 2000), err=True)

@@ -4,22 +4,19 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio
 import anyio.abc
-import anyio.from_thread
-import anyio.lowlevel
 import attrs
 
 import cellbus.plugins.contracts  # noqa: F401  # Plugins need it, and this is imported before confinement.
-from cellbus.bus import Event, stated
-from cellbus.kernel import CallError, Plugin, Request
+from cellbus.kernel import Plugin
 from cellbus.kernel._threads import Threads
 
+from .._afar import AfarContext, classes_named
 from .._origins import import_plugin
-from .link import Link, classes_named
+from .link import Link
 
 
 def main(origin: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -33,17 +30,16 @@ class Guest:
     state: Any = None
     link: Link = attrs.field(init=False)
     tasks: anyio.abc.TaskGroup = attrs.field(init=False)
-    token: Any = None
     threads: Threads = attrs.field(init=False)
     _stop: anyio.Event = attrs.field(init=False)
 
     async def run(self, sock: socket.socket) -> None:
-        self.link, self.token = Link.on(sock, self._answer), anyio.lowlevel.current_token()
+        self.link = Link.on(sock, self._answer)
         self.threads, self._stop = Threads(self.plugin.name, 32), anyio.Event()
         lifespan = self.plugin._lifespan or (lambda ctx: contextlib.nullcontext())
         async with anyio.create_task_group() as self.tasks:
             self.tasks.start_soon(self._serve)
-            async with lifespan(GuestContext(self)) as self.state:
+            async with lifespan(self._context({})) as self.state:
                 await self.link.ask(op="hello", **self._manifest())
                 await self._stop.wait()
             self.tasks.cancel_scope.cancel()
@@ -68,10 +64,13 @@ class Guest:
             "guards": [each.request_type.__type_name__ for each in plugin._guards],
         }
 
+    def _context(self, asked: dict[str, Any]) -> AfarContext:
+        ask = functools.partial(self.link.ask, ticket=asked.get("ticket"))
+        where = {key: asked[key] for key in ("tags", "run_id", "call_id") if key in asked}
+        return AfarContext(ask, self.threads, self.plugin.settings, self.state, **where)
+
     async def _answer(self, asked: dict[str, Any]) -> Any:
-        ctx = GuestContext(
-            self, asked["tags"], asked["run_id"], asked.get("call_id"), asked.get("ticket")
-        )
+        ctx = self._context(asked)
         if asked["op"] == "hear":
             for subscriber in self.plugin._subscribers:
                 if cls := next(
@@ -90,54 +89,3 @@ class Guest:
         )
         reply = await handler.hook(ctx, request_type.model_validate(asked["request"]))
         return {"reply": reply, "charges": ctx.charges}
-
-
-@attrs.define
-class GuestContext:
-    """What `Context` offers a handler, a subscriber or a lifespan, as far as it crosses a process."""
-
-    _guest: Guest
-    tags: Mapping[str, str] = attrs.Factory(dict)
-    run_id: str | None = None
-    call_id: str | None = None
-    _ticket: int | None = None
-    charges: dict[str, float] = attrs.Factory(dict)
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"An isolated plugin has no ctx.{name}.")
-
-    @property
-    def settings(self) -> Any:
-        return self._guest.plugin.settings
-
-    @property
-    def state(self) -> Any:
-        return self._guest.state
-
-    async def call(self, request: Request[Any], *, timeout_s: float | None = None) -> Any:
-        fields = {"type": request.__type_name__, "request": stated(request), "timeout_s": timeout_s}
-        answer = await self._guest.link.ask(op="call", ticket=self._ticket, **fields)
-        if "error" in answer:
-            cls = next(
-                (c for c in CallError.__subclasses__() if c.status == answer["status"]), CallError
-            )
-            error = cls(answer["error"])
-            error.call_id = "another call's"
-            raise error
-        validator = request.__traits__.reply
-        return answer["reply"] if validator is None else validator.validate_python(answer["reply"])
-
-    async def publish(self, event: Event) -> None:
-        await self._guest.link.ask(
-            op="publish", ticket=self._ticket, type=event.__type_name__, data=event
-        )
-
-    def charge(self, amounts: Mapping[str, float] | None = None, /, **meters: float) -> None:
-        for meter, amount in {**(amounts or {}), **meters}.items():
-            self.charges[meter] = self.charges.get(meter, 0) + amount
-
-    async def run_in_thread(self, function: Callable[[], Any]) -> Any:
-        return await self._guest.threads.run(function, lambda event: None)
-
-    def from_thread(self, method: Any, *arguments: Any) -> Any:
-        return anyio.from_thread.run(functools.partial(method, *arguments), token=self._guest.token)

@@ -3,28 +3,20 @@
 import itertools
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 import anyio.abc
 import attrs
 
-from cellbus.bus import Message, decode, encode
-from cellbus.kernel import CallError, CallFailed, Denied, LimitExceeded, NoHandler, describe
+from cellbus.bus import decode, encode
 from cellbus.sandbox import ProtocolError
 from cellbus.sandbox._frames import Frames
 
-M = TypeVar("M", bound=Message)
+from .._afar import error_of, failure_of
+
 _MAX_FRAME_BYTES = 64 << 20
 _MAX_OPEN = 4096
-_KEPT = {cls.status: cls for cls in (Denied, LimitExceeded, NoHandler)}
-
-
-def classes_named(base: type[M], name: str) -> list[type[M]]:
-    found = [base]
-    for cls in found:
-        found.extend(cls.__subclasses__())
-    return [cls for cls in reversed(found) if cls.__type_name__ == name]
 
 
 @attrs.define
@@ -53,11 +45,7 @@ class Link:
                 self._frames.post({"cancel": id})
         if "value" in reply:
             return decode(reply["value"])
-        error = _KEPT.get(str(reply.get("status")), CallFailed)  # type: ignore[call-overload]
-        raise error(
-            str(reply.get("error", "The plugin's process ended.")),
-            partial=decode(reply.get("partial")),
-        )
+        raise error_of(reply.get("status"), str(reply.get("error", "The plugin's process ended.")))
 
     async def _send(self, frame: dict[str, Any]) -> None:
         if self._frames.post(frame):
@@ -108,11 +96,6 @@ class Link:
             try:
                 reply = {"value": encode(await self._answer(decode(fields)))}
             except (Exception, SystemExit) as error:
-                status = (
-                    error.status
-                    if isinstance(error, CallError) and error.call_id is None
-                    else "failed"
-                )
-                reply = {"error": describe(error), "status": status}
+                reply = failure_of(error)
             await self._send({"reply": id, **reply})
         del self._serving[id]

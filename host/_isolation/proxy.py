@@ -14,7 +14,7 @@ import anyio.abc
 import attrs
 from pydantic import ConfigDict
 
-from cellbus.bus import Event, Message, UnknownEvent, encode, stated
+from cellbus.bus import Event, Message, encode, stated
 from cellbus.kernel import (
     CallError,
     CallFailed,
@@ -28,19 +28,12 @@ from cellbus.kernel import (
 from cellbus.plugins.contracts import CallTool
 from cellbus.sandbox import Cell, Onlooker, Options, Pool, SandboxError, Turn, open_pool
 
+from .._afar import KERNELS_OWN, classes_named, event_of, request_of
 from .._config import Grants
-from .link import Link, classes_named
+from .link import Link
 
 _CODE = "from cellbus._isolation.guest import main; main(*context)"
 _FIRST_WAIT_S, _MAX_WAIT_S, _SETTLED_S, _FAREWELL_S = 0.1, 30, 60, 1
-_KERNELS_OWN = (
-    "call.*",
-    "run.*",
-    "events.missed",
-    "subscriber.failed",
-    "plugin.failed",
-    "grant.denied",
-)
 
 
 class GrantDenied(Event):
@@ -183,27 +176,19 @@ class _Proxy:
         ctx = self.ctx if asked["ticket"] is None else self._contexts[asked["ticket"]]
         if asked["op"] == "publish":
             name = str(asked["type"])
-            if not _matches(name, self.grants.publish) or _matches(name, _KERNELS_OWN):
+            if not _matches(name, self.grants.publish) or _matches(name, KERNELS_OWN):
                 reason = f"Plugin {self.name!r} may not publish {name!r}. Add it to grants.publish."
                 await ctx.publish(GrantDenied(plugin=self.name, reason=reason))
                 raise Denied(reason)
-            known = classes_named(Event, name)
-            event = (
-                known[0].model_validate(asked["data"])
-                if known
-                else UnknownEvent(type=name, data=asked["data"])
-            )
-            return await ctx.publish(event)
-        for cls in classes_named(Request, str(asked["type"]))[:1]:
-            try:
-                request = cls.model_validate(asked["request"])
-                if (refusal := self._refusal(request, ctx)) is not None:
-                    await ctx.publish(GrantDenied(plugin=self.name, reason=refusal))
-                    raise Denied(refusal)
-                return {"reply": await ctx.call(request, timeout_s=asked["timeout_s"])}
-            except CallError as error:
-                return {"error": str(error), "status": error.status}
-        raise CallFailed(f"The host knows no request {asked['type']!r}.")
+            return await ctx.publish(event_of(name, asked["data"]))
+        request = request_of(str(asked["type"]), asked["data"])
+        try:
+            if (refusal := self._refusal(request, ctx)) is not None:
+                await ctx.publish(GrantDenied(plugin=self.name, reason=refusal))
+                raise Denied(refusal)
+            return {"reply": await ctx.call(request, timeout_s=asked["timeout_s"])}
+        except CallError as error:
+            return {"error": str(error), "status": error.status}
 
     def _greet(self, link: Link, manifest: _Manifest) -> None:
         offered, log = Plugin(self.name), logging.getLogger("cellbus")

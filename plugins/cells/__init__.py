@@ -17,7 +17,7 @@ from cellbus.plugins.contracts import (
 )
 from cellbus.sandbox import open_pool
 
-from . import _scratch
+from . import _files
 from ._running import check_not_inside, run_cell
 from ._sessions import Sessions
 from ._settings import CellSettings
@@ -40,9 +40,10 @@ def cells(**settings: Any) -> Plugin:
 async def _lifespan(ctx: Context) -> AsyncIterator[Sessions]:
     hidden = [] if ctx.journal is None else [ctx.journal]
     harmless = ctx.settings.model_copy(update={"write": (), "net": False, "unconfined": False})
+    opener = open_pool if (remote := ctx.state_of("remote")) is None else remote.open_pool
     async with (
-        open_pool(ctx.settings, hidden) as pool,
-        open_pool(harmless, hidden, spare=False) as harmless_pool,
+        opener(ctx.settings, hidden) as pool,
+        opener(harmless, hidden, spare=False) as harmless_pool,
         anyio.create_task_group() as tasks,
     ):
         sessions = Sessions(pool, harmless_pool, ctx.settings)
@@ -53,11 +54,10 @@ async def _lifespan(ctx: Context) -> AsyncIterator[Sessions]:
 
 async def read_cell_file(request: ReadCellFile, ctx: Context) -> bytes:
     seat = ctx.state.of(ctx).seats.get(request.session)
-    if not (scratch := seat and seat.session and seat.session.scratch):
+    if seat is None or seat.session is None:
         raise CallFailed(f"This run has no live session named {request.session!r}.")
-    limit = ctx.settings.max_value_bytes
     try:
-        return await ctx.run_in_thread(lambda: _scratch.read(scratch, request.path, limit))
+        return await _files.read(seat.session, request.path, ctx.settings.max_value_bytes)
     except OSError as error:
         raise CallFailed(f"Can't read {request.path!r}: {error.strerror}.") from None
 

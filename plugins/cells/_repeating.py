@@ -57,8 +57,12 @@ async def repeat(
 
 
 def _essence(result: CellResult) -> str:
+    return essence([getattr(result, field) for field in _COMPARED])
+
+
+def essence(outcome: object) -> str:
     """What must be the same again. Addresses and the scratch folder's name never are."""
-    return _INCIDENTAL.sub("", repr([getattr(result, field) for field in _COMPARED]))
+    return _INCIDENTAL.sub("", repr(outcome))
 
 
 async def _echo(was: CellResult, session: str, ctx: Context) -> None:

@@ -22,7 +22,7 @@ from cellbus.plugins.contracts import (
 )
 from cellbus.sandbox import Cell, SandboxError
 
-from . import _scratch
+from . import _files
 from ._bridge import Bridge
 from ._repeating import repeat
 from ._sessions import Seat
@@ -87,7 +87,7 @@ async def _conclude(bridge: Bridge, seat: Seat, began: float, ctx: Context) -> C
         answered=turn.answered,
         calls=bridge.calls,
         variables_changed=turn.changed,
-        files=await _files(turn.files, seat, name, ctx) if turn.files else (),
+        files=await _written(turn.files, seat, name, ctx) if turn.files else (),
         number=turn.number,
         state="kept" if setback is None else "lost" if setback.after_cell is None else "restored",
         restored_to=None if setback is None else setback.after_cell,
@@ -112,30 +112,25 @@ async def _conclude(bridge: Bridge, seat: Seat, began: float, ctx: Context) -> C
     return result
 
 
-async def _files(
+async def _written(
     sizes: dict[str, int], seat: Seat, name: str, ctx: Context
 ) -> tuple[CellFile, ...]:
     kept: dict[str, str | None] = {}
-    scratch = None if seat.session is None else seat.session.scratch
-    if ctx.settings.keep_files is not None and scratch is not None:
+    if ctx.settings.keep_files is not None and (session := seat.session) is not None:
         safe_name = urllib.parse.quote(name, safe="").replace(".", "%2E")
         folder = ctx.settings.keep_files / ctx.run_id / safe_name
-        kept = await ctx.run_in_thread(
-            lambda: {k: _scratch.keep(scratch, k, folder) for k in sizes}
-        )
+        kept = {path: await _files.keep(session, path, folder) for path in sizes}
     return tuple(CellFile(path=k, size=sizes[k], kept_at=kept.get(k)) for k in sorted(sizes))
 
 
 async def _publish_pictures(
     files: tuple[CellFile, ...], seat: Seat, name: str, ctx: Context
 ) -> None:
-    if seat.session is None or (scratch := seat.session.scratch) is None:
+    if (session := seat.session) is None:
         return
     pictures = [file.path for file in files if PurePath(file.path).suffix.lower() in _PICTURES]
     for path in pictures[:_MAX_PICTURES]:
         with contextlib.suppress(OSError):
-            data = await ctx.run_in_thread(
-                functools.partial(_scratch.read, scratch, path, _MAX_PICTURE_BYTES)
-            )
+            data = await _files.read(session, path, _MAX_PICTURE_BYTES)
             media_type = f"image/{_PICTURES[PurePath(path).suffix.lower()]}"
             await ctx.publish(CellDrew(session=name, path=path, media_type=media_type, data=data))

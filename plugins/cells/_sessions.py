@@ -3,22 +3,40 @@
 import functools
 import math
 import time
+from typing import Any, Protocol
 
 import anyio
 import attrs
 
 from cellbus.bus import encode
 from cellbus.kernel import Context
-from cellbus.sandbox import Pool, Session, Setback, Turn
+from cellbus.sandbox import Setback, Turn
 
 from ._settings import CellSettings
+
+
+class AnySession(Protocol):
+    """The sandbox's `Session`, or one on another machine."""
+
+    cells: int
+    setback: Setback | None
+
+    async def run(self, turn: Turn) -> None: ...
+
+    async def read(self, name: str, offset: int, size: int) -> bytes: ...
+
+
+class AnyPool(Protocol):
+    def new_session(self) -> AnySession: ...
+
+    async def close(self, session: Any) -> None: ...
 
 
 @attrs.define(eq=False)
 class Seat:
     """A session's name in a run. It outlives the session, to tell the next cell what happened."""
 
-    session: Session | None = None
+    session: AnySession | None = None
     turns: anyio.Semaphore = attrs.Factory(lambda: anyio.Semaphore(1))
     wanted_by: int = 0  # Cells that are running or waiting here.
     idle_since: float = 0
@@ -47,8 +65,8 @@ class RunCells:
 class Sessions:
     """Its owner runs `expire` in a task."""
 
-    _pool: Pool
-    _pool_without_grants: Pool
+    _pool: AnyPool
+    _pool_without_grants: AnyPool
     _settings: CellSettings
     _runs: dict[str | None, RunCells] = attrs.Factory(dict)
     _live: set[Seat] = attrs.Factory(set)
@@ -77,7 +95,7 @@ class Sessions:
             seat.wanted_by -= 1
             seat.idle_since, seat.cells = time.monotonic(), max(seat.cells, turn.number)
 
-    async def _open(self, seat: Seat, turn: Turn) -> Session | None:
+    async def _open(self, seat: Seat, turn: Turn) -> AnySession | None:
         limit = self._settings.max_sessions
         while len(self._live) >= limit:
             if not (idle := self._idle()):

@@ -14,11 +14,10 @@ from cellbus import (
     open_kernel,
     tool,
 )
-from cellbus.plugins.cells import cells
 
-from support import assert_paired, cell, cell_run, exists, history, until, value
+from support import assert_paired, cell, cell_plugins, cell_run, exists, history, until, value
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("here_and_remote")]
 
 
 async def test_variables_persist_and_the_last_expression_is_the_value(run):
@@ -30,7 +29,7 @@ async def test_variables_persist_and_the_last_expression_is_the_value(run):
 
 
 async def test_sessions_and_runs_share_nothing_and_end_with_their_run():
-    async with open_kernel(cells()) as kernel:
+    async with open_kernel(*cell_plugins()) as kernel:
         async with kernel.open_run() as run:
             pid = await value(run, "import os; x = 1; os.getpid()")
             assert "NameError" in (await cell(run, "x", session="other")).error

@@ -17,11 +17,10 @@ from cellbus import (
     tool,
 )
 from cellbus.plugins.approvals import approvals
-from cellbus.plugins.cells import cells
 
-from support import cell, cell_run, exists, until, value
+from support import cell, cell_plugins, cell_run, exists, until, value
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("here_and_remote")]
 
 SWALLOW = (
     "while True:\n    try:\n        print('go'); time.sleep(60)\n    except BaseException: pass"
@@ -139,7 +138,7 @@ await asyncio.gather(*map(nap, range(10)))"""
 
 async def test_the_callers_own_timeout_stops_the_cell_and_the_kernel_reaps_its_worker():
     with anyio.CancelScope() as scope:
-        async with open_kernel(cells(grace_s=0.1)) as kernel, kernel.open_run() as run:
+        async with open_kernel(*cell_plugins(grace_s=0.1)) as kernel, kernel.open_run() as run:
             pid = await value(run, "import os; os.getpid()")
             scope.deadline = anyio.current_time() + 0.1
             await cell(run, "sum(range(10**12))")

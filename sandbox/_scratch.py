@@ -3,13 +3,12 @@
 import contextlib
 import errno
 import os
-import shutil
 import stat
 from pathlib import Path
 from typing import BinaryIO
 
 
-def open_file(scratch: Path, name: str) -> BinaryIO:
+def _open(scratch: Path, name: str) -> BinaryIO:
     """Open a regular file below `scratch`, through no link, even if the cell is changing them."""
     parts = name.split("/")
     if "\0" in name or {"", ".", ".."}.intersection(parts):
@@ -25,22 +24,7 @@ def open_file(scratch: Path, name: str) -> BinaryIO:
         return os.fdopen(os.dup(fd), "rb")
 
 
-def read(scratch: Path, name: str, limit: int) -> bytes:
-    with open_file(scratch, name) as file:
-        if len(data := file.read(limit + 1)) > limit:
-            raise OSError(errno.EFBIG, f"It is over max_value_bytes ({limit})")
-    return data
-
-
-def keep(scratch: Path, name: str, folder: Path) -> str | None:
-    """Copy a file into `folder`, and return where it is now; or None if it is no longer there."""
-    try:
-        source = open_file(scratch, name)
-    except OSError:
-        return None
-    with source:
-        target = folder.absolute() / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as copy:
-            shutil.copyfileobj(source, copy)
-    return str(target)
+def read(scratch: Path, name: str, offset: int, size: int) -> bytes:
+    with _open(scratch, name) as file:
+        file.seek(offset)
+        return file.read(size)

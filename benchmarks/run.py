@@ -16,6 +16,7 @@ NAMES = [
     "bench_assistant",
     "bench_extensions",
     "bench_journal",
+    "bench_remote",
 ]
 
 if __name__ == "__main__":

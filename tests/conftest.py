@@ -1,4 +1,6 @@
+import gc
 import os
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -51,6 +53,15 @@ def here_and_remote(request, monkeypatch):
 def fleet(tmp_path):
     with Fleet(tmp_path) as fleet:
         yield fleet
+
+
+@pytest.fixture
+def failed_connections():
+    """coredis doesn't close the in-memory buffers of a connection that it couldn't make."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unclosed <MemoryObject", ResourceWarning)
+        yield
+        gc.collect()
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from support import (
     value,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("failed_connections")]
 DEPOT = ROOT / "tests/data/depot.py"
 
 
@@ -92,8 +92,9 @@ async def approve(request):
         with pytest.raises(Denied, match="the host must load it too"):
             await run.call(use("pay", order=1))
         assert await run.call(use("echo", value="the host's")) == "the host's"
-        with pytest.raises(cellbus.NoHandler):
-            await run.call(cellbus.RequestApproval.model_construct())
+    async with host(fleet, approvals(), cellbus.Plugin("depot")) as run:
+        with pytest.raises(Denied, match="(?i)no one"):
+            await run.call(use("pay", order=1))
     own = runpy.run_path(guarded)["plugin"]
     async with cellbus.open_kernel(remote(fleet.url), own) as kernel:
         assert await kernel.call(use("where")) == worker.pid

@@ -30,7 +30,7 @@ from support import (
     value,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("failed_connections")]
 DEPOT = ("--plugin", ROOT / "tests/data/depot.py")
 in_thread = anyio.to_thread.run_sync
 

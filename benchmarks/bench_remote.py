@@ -66,7 +66,7 @@ async def round_trips(fleet, backend):
     ):
         for work, request, at_most in (
             ("call", cellbus.CallTool(name="echo", arguments={"x": 1}), 2),
-            ("write", cellbus.CallTool(name="put", arguments={"x": 1}), None),
+            ("write", cellbus.CallTool(name="put", arguments={"x": 1}), 2),
             ("cell", cellbus.RunCell(code="1 + 1"), None),
         ):
             await compare(
@@ -77,7 +77,6 @@ async def round_trips(fleet, backend):
                 at_most=at_most,
             )
         if backend == "asyncio":
-            await client.delete(["asks", "replies"])
             await memory(fleet, kernel)
 
 

@@ -50,9 +50,46 @@ def tenants_folder(folder: Path, tags: Mapping[str, str]) -> Path:
     return folder / "tenants" / key
 
 
+class Reuse:
+    """Keeps the connection that was last used, since a new one has to read its pages afresh."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[object, sqlite3.Connection]] = []  # Threads only pop and append.
+
+    @contextlib.contextmanager
+    def connect(self, name: Path | str) -> Iterator[sqlite3.Connection]:
+        file = (name, os.stat(name).st_ino) if os.path.exists(name) else object()
+        db = self._take(file) or sqlite3.connect(
+            name, _BUSY_S, isolation_level=None, check_same_thread=False
+        )
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.callback(db.close)
+            yield db
+            unless_kept.pop_all()
+        self._kept.append((file, db))
+
+    def _take(self, file: object) -> sqlite3.Connection | None:
+        with contextlib.suppress(IndexError):
+            while (kept := self._kept.pop())[0] != file:
+                kept[1].close()
+            return kept[1]
+        return None
+
+    def close(self) -> None:
+        self._take(None)
+
+
+def _connect(name: Path | str) -> contextlib.closing[sqlite3.Connection]:
+    return contextlib.closing(sqlite3.connect(name, _BUSY_S, isolation_level=None))
+
+
 @contextlib.contextmanager
 def open_store(
-    path: Path | None, migrations: Sequence[Sequence[str]], *, write: bool
+    path: Path | None,
+    migrations: Sequence[Sequence[str]],
+    *,
+    write: bool,
+    reuse: Reuse | None = None,
 ) -> Iterator[sqlite3.Connection]:
     """One transaction in a SQLite file, whose format version is the number of its migrations.
 
@@ -63,7 +100,7 @@ def open_store(
         if path and write:
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         name = path if path and (write or path.exists()) else ":memory:"
-        with contextlib.closing(sqlite3.connect(name, _BUSY_S, isolation_level=None)) as db:
+        with _connect(name) if reuse is None else reuse.connect(name) as db:
             is_current = _version(db, path, len(migrations)) == len(migrations)
             db.execute("BEGIN" if is_current and not write else "BEGIN IMMEDIATE")
             if not is_current:

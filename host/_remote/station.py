@@ -7,7 +7,7 @@ cancellation tears a connection, and any failure is met in one place: by startin
 import contextlib
 import logging
 import urllib.parse
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -32,6 +32,7 @@ _TICK_S, _TIDY_S, _MAX_PAUSE_S, _CONNECT_S = 0.1, 0.5, 0.5, 3
 _MAX_REJECTED, _MAX_LINES = 1000, 10_000
 
 Duty = Callable[["Client"], Coroutine[Any, Any, None]]
+Command = Callable[..., Awaitable[Any]]
 log = logging.getLogger("cellbus")
 
 
@@ -149,7 +150,8 @@ class Station:
             while True:
                 try:
                     async with connect(self.settings) as client, anyio.create_task_group() as tasks:
-                        await self._keep_inbox(client)
+                        async with hold(client) as ask:
+                            await self._keep_inbox(ask)
                         if started:
                             log.warning("Redis at %s is back.", self.settings.address)
                         self.trouble, pause_s = None, 0.02
@@ -176,36 +178,38 @@ class Station:
             for line in list(self.lines.values()):
                 line.tick(anyio.current_time())
 
-    async def _keep_inbox(self, client: "Client") -> None:
+    async def _keep_inbox(self, ask: Command) -> None:
         """Only its owner makes an inbox, so a dead owner's expires for good."""
         inbox = self.settings.key("inbox", self.id)
-        if not await client.expire(inbox, EXPIRY_S):
-            await client.xadd(inbox, {"json": ""}, **_capped(0, exactly=True))
-            await client.expire(inbox, EXPIRY_S)
+        if not await ask(b"EXPIRE", inbox, EXPIRY_S):
+            await ask(b"XADD", inbox, "MAXLEN", 0, "*", "json", "")
+            await ask(b"EXPIRE", inbox, EXPIRY_S)
 
     async def _listen(self, client: "Client") -> None:
-        inbox, cursor, tidy_at = self.settings.key("inbox", self.id), b"0", 0.0
-        while True:
-            found = await client.xread({inbox: cursor}, count=100, block=BLOCK_MS)
-            for entry in found[inbox.encode()] if found else ():
-                cursor = entry.identifier  # type: ignore[assignment]
-                if (packet := self.read(Packet, inbox, entry)) is not None:
-                    self._take(packet)
-            if anyio.current_time() > tidy_at:
-                await self._keep_inbox(client)
-                await trim(client, inbox, cursor)
-                tidy_at = anyio.current_time() + _TIDY_S
+        inbox, cursor, tidy_at = self.settings.key("inbox", self.id), b"0-0", 0.0
+        async with hold(client) as ask:
+            while True:
+                found = await ask(
+                    b"XREAD", "COUNT", 100, "BLOCK", BLOCK_MS, "STREAMS", inbox, cursor
+                )
+                for cursor, fields in found[inbox.encode()] if found else ():
+                    if (packet := self.read(Packet, inbox, cursor, fields)) is not None:
+                        self._take(packet)
+                if anyio.current_time() > tidy_at:
+                    await self._keep_inbox(ask)
+                    await trim(ask, inbox, cursor)
+                    tidy_at = anyio.current_time() + _TIDY_S
 
-    def read(self, cls: type[M], stream: str, entry: Any) -> M | None:
+    def read(self, cls: type[M], stream: str, id: bytes, fields: list[bytes]) -> M | None:
         """The message in an entry. A bad one is set aside and reported."""
-        data = entry.field_values.get(b"json", b"")
+        data = fields[1] if fields[0] == b"json" else b""
         try:
             return unpack(cls, data)
         except ValueError as error:
-            id, aside = entry.identifier.decode(), self.settings.key("rejected")
-            log.warning("Entry %s of %s was set aside in %s: %a", id, stream, aside, str(error))
+            entry, aside = id.decode(), self.settings.key("rejected")
+            log.warning("Entry %s of %s was set aside in %s: %a", entry, stream, aside, str(error))
             start = data[:1000].decode(errors="replace")
-            report = {"stream": stream, "id": id, "reason": str(error), "start": start}
+            report = {"stream": stream, "id": entry, "reason": str(error), "start": start}
             self.post(aside, dumps(report), _MAX_REJECTED)
             return None
 
@@ -227,20 +231,17 @@ class Station:
             line.close()
 
     async def _send(self, client: "Client") -> None:
-        while True:
-            while not (self._outbox or self._stirred or self._strangers):
-                await self._posted.wait()
-            self._sending, entries = True, self._take_entries()
-            if len(entries) == 1:
-                await client.xadd(entries[0][0], {"json": entries[0][1]}, **entries[0][2])
-            else:
-                async with client.pipeline(transaction=False) as pipeline:
-                    for stream, text, options in entries:
-                        pipeline.xadd(stream, {"json": text}, **options)
-            self._sending, self._batches = False, self._batches + 1
-            self._sent.notify()
+        async with hold(client) as ask:
+            while True:
+                while not (self._outbox or self._stirred or self._strangers):
+                    await self._posted.wait()
+                self._sending = True
+                for reply in [ask(b"XADD", *entry) for entry in self._take_entries()]:
+                    await reply
+                self._sending, self._batches = False, self._batches + 1
+                self._sent.notify()
 
-    def _take_entries(self) -> list[tuple[str, str, dict[str, Any]]]:
+    def _take_entries(self) -> list[tuple[str | int, ...]]:
         now, packets = anyio.current_time(), []
         for line in self._stirred:
             packets.append((line.peer, line.next_packet(now)))
@@ -249,26 +250,24 @@ class Station:
         for id, peer in self._strangers.items():
             closed = {"version": VERSION, "sender": self.id, "line": id, "closed": True}
             packets.append((peer, dumps(closed)))
-        entries = [(stream, text, _capped(length)) for stream, text, length in self._outbox]
+        key = self.settings.key
+        entries: list[tuple[str | int, ...]] = [
+            *((name, "MAXLEN", "~", size, "*", "json", text) for name, text, size in self._outbox),
+            *((key("inbox", peer), "NOMKSTREAM", "*", "json", text) for peer, text in packets),
+        ]
         for box in (self._outbox, self._stirred, self._strangers):
             box.clear()
-        key = self.settings.key
-        return entries + [
-            (key("inbox", peer), text, {"nomkstream": True}) for peer, text in packets
-        ]
+        return entries
 
 
-def _capped(length: int, *, exactly: bool = False) -> dict[str, Any]:
-    from coredis import PureToken
+@contextlib.asynccontextmanager
+async def hold(client: "Client") -> AsyncIterator[Command]:
+    """Send commands on one connection. Going through the pool each time takes twice as long."""
+    async with client.connection_pool.acquire() as connection:
+        yield connection.create_request
 
-    how = PureToken.EQUAL if exactly else PureToken.APPROXIMATELY
-    return {"trim_strategy": PureToken.MAXLEN, "threshold": length, "trim_operator": how}
 
-
-async def trim(client: "Client", stream: str, last: bytes) -> None:
+async def trim(ask: Command, stream: str, last: bytes) -> None:
     """Remove this entry, and all before it."""
-    from coredis import PureToken
-
     time, _, count = last.decode().partition("-")
-    threshold: Any = f"{time}-{int(count or 0) + 1}"
-    await client.xtrim(stream, trim_strategy=PureToken.MINID, threshold=threshold)
+    await ask(b"XTRIM", stream, "MINID", f"{time}-{int(count) + 1}")

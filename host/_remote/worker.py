@@ -23,7 +23,7 @@ from .._afar import AfarContext, error_of, failure_of
 from .assignments import Assignment
 from .lines import Line
 from .lodging import Lodging
-from .station import BLOCK_MS, EXPIRY_S, Station, trim
+from .station import BLOCK_MS, EXPIRY_S, Command, Station, hold, trim
 from .wire import (
     VERSION,
     Announcement,
@@ -160,30 +160,33 @@ class Worker:
             )
             pipeline.sadd(settings.key("workers"), [id])
             pipeline.expire(settings.key("workers"), EXPIRY_S)
-        while self._last_read:
-            await trim(client, *self._last_read.popitem())
+        async with hold(client) as ask:
+            while self._last_read:
+                await trim(ask, *self._last_read.popitem())
 
     async def _read(self, name: str, client: "Client") -> None:
+        async with hold(client) as ask:
+            while not self.is_draining:
+                if (room := self.capacity - self._load[name]) <= 0:
+                    await self._change.wait()
+                    continue
+                self._load["reading"] += 1  # A read isn't cancelled, since that could lose a job.
+                try:
+                    # Sessions are taken one by one, so that they spread evenly.
+                    await self._take(ask, name, 1 if name == "cells" else min(room, _CALLS_AT_ONCE))
+                finally:
+                    self._load["reading"] -= 1
+                    if self.is_draining:
+                        self._change.notify()
+
+    async def _take(self, ask: Command, name: str, count: int) -> None:
         """Entries need no acknowledgement: a host that hears nothing of a job adds it again."""
-        queue = self.settings.queue(name)
-        while not self.is_draining:
-            if (room := self.capacity - self._load[name]) <= 0:
-                await self._change.wait()
-                continue
-            count = 1 if name == "cells" else min(room, _CALLS_AT_ONCE)  # Sessions spread evenly.
-            self._load["reading"] += 1  # A read isn't cancelled, since that could lose a job.
-            try:
-                found = await client.xreadgroup(
-                    _GROUP, "any", {queue: ">"}, count=count, block=BLOCK_MS, noack=True
-                )
-                for entry in found[queue.encode()] if found else ():
-                    self._last_read[queue] = entry.identifier  # type: ignore[assignment]
-                    if (job := self.station.read(Job, queue, entry)) is not None:
-                        self._accept(name, job)
-            finally:
-                self._load["reading"] -= 1
-                if self.is_draining:
-                    self._change.notify()
+        queue, how = self.settings.queue(name), ("COUNT", count, "BLOCK", BLOCK_MS, "NOACK")
+        found = await ask(b"XREADGROUP", "GROUP", _GROUP, "any", *how, "STREAMS", queue, ">")
+        for id, fields in found[queue.encode()] if found else ():
+            self._last_read[queue] = id
+            if (job := self.station.read(Job, queue, id, fields)) is not None:
+                self._accept(name, job)
 
     def _accept(self, queue: str, job: Job) -> None:
         if (line := self._lines.get(job.host)) is None or line.closed:

@@ -1,7 +1,9 @@
 """What an assistant can look up: the user's notes, and the manual."""
 
+import contextlib
 import glob
 import os
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +13,7 @@ from cellbus.bus import Message
 from cellbus.kernel import CallFailed, Context, Plugin, ReadClock
 from cellbus.plugins.contracts import CallTool, Hit, tool
 
-from .._disk import tenants_folder
+from .._disk import Reuse, tenants_folder
 from . import _digest, _index
 from ._passages import passages
 
@@ -35,6 +37,7 @@ def memory(folder: str | os.PathLike[str], **settings: Any) -> Plugin:
     folder of Markdown pages, it also has `search_manual`.
     """
     plugin = Plugin("memory", settings=MemorySettings)
+    plugin.lifespan(_lifespan)
     tool(plugin, effect="read")(memory_recall)
     for function in (memory_store, memory_forget, save_preference, memory_ingest):
         tool(plugin, effect="write")(function)
@@ -43,6 +46,11 @@ def memory(folder: str | os.PathLike[str], **settings: Any) -> Plugin:
     if settings.get("workspace"):
         settings["workspace"] = Path(settings["workspace"]).resolve()
     return plugin.configure(folder=folder, **settings)
+
+
+async def _lifespan() -> AsyncIterator[Reuse]:
+    with contextlib.closing(Reuse()) as reuse:
+        yield reuse
 
 
 def _path(ctx: Context) -> Path:
@@ -60,7 +68,7 @@ def _change(ctx: Context, new: Hit | None, *, node_id: str = "", origin: str = "
 
 def memory_recall(query: str, ctx: Context, limit: Limit = 8) -> list[Hit]:
     """Search what was remembered, by its words. A blank query gives the newest notes."""
-    with _index.open_notes(_path(ctx), write=False) as db:
+    with _index.open_notes(_path(ctx), write=False, reuse=ctx.state) as db:
         return _index.search(db, query, limit)
 
 

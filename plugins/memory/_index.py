@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cellbus.plugins.contracts import Hit
 
-from .._disk import open_store
+from .._disk import Reuse, open_store
 
 _MAX_TERMS, _MAX_QUERY_CHARS = 64, 4000
 # Scripts that put no spaces between words, or join particles to them; and pictographs.
@@ -34,9 +34,9 @@ _MIGRATIONS = (
 
 
 def open_notes(
-    path: Path | None, *, write: bool
+    path: Path | None, *, write: bool, reuse: Reuse | None = None
 ) -> contextlib.AbstractContextManager[sqlite3.Connection]:
-    return open_store(path, _MIGRATIONS, write=write)
+    return open_store(path, _MIGRATIONS, write=write, reuse=reuse)
 
 
 def _folded(text: str) -> str:

@@ -28,6 +28,7 @@ $(BIN)/pip:
 # A strict editable install links each file, so it is made again when one may have been added.
 $(VENV)/cellbus.stamp: pyproject.toml $(sort $(dir $(SOURCES))) | $(BIN)/pip
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
+	$(BIN)/python -m compileall -q build
 	touch $@
 
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/pip

@@ -170,7 +170,9 @@ class Plugin:
             _check_address(hook, request_type, target)
             if (other := self._handlers.get((request_type, target))) is not None:
                 raise clash((request_type, target), other.hook, hook)
-            handler = Handler(hook, effect, replay, dict(about or {}), preview, max_threads)
+            handler = Handler(
+                hook, effect, replay, {} if about is None else about, preview, max_threads
+            )
             self._handlers[request_type, target] = handler
             return function
 

@@ -1,5 +1,7 @@
 """The commands and their flags. Each imports its work late, so that --help answers at once."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -93,6 +95,9 @@ def main() -> None:
 
     Exit status: 0 done, 1 the run failed or diverged, 2 bad usage or configuration, 130 cancelled.
     """
+    # Starting up makes many objects and next to no garbage, and nor is there any worth finding at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For what the locale can't spell.
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar, cast
 
 import attrs
@@ -63,15 +63,17 @@ def tool(
 
     def register(function: F) -> F:
         tool_name = name or function.__name__
+        spec = _Lazy(function, tool_name)
         try:
-            spec = _Tool.of(function, tool_name)
-            about = {"description": spec.description, "parameters": spec.schema()}
+            # Building a schema takes milliseconds, and most runs use few of our sixty tools.
+            if not str(getattr(function, "__module__", "")).startswith("cellbus."):
+                _ = spec.about
         except (PydanticUserError, NameError, TypeError) as error:
             cause = str(error).partition("\n")[0]
             raise PluginError(f"{plugin.name}.{tool_name} can't be a tool. {cause}") from error
 
         async def handle(request: CallTool, ctx: Context) -> Any:
-            return await spec.call(request, ctx)
+            return await spec.tool.call(request, ctx)
 
         handle.__name__ = getattr(function, "__name__", tool_name)
         plugin.handle(
@@ -79,13 +81,37 @@ def tool(
             target=tool_name,
             effect=effect,
             replay=replay,
-            about=about,
-            preview=spec.preview,
+            about=spec,
+            preview=lambda request: spec.tool.preview(request),
             max_threads=max_threads,
         )(handle)
         return function
 
     return register
+
+
+class _Lazy(Mapping[str, Any]):
+    """A tool that is made at its first use. As a mapping it is the tool's description."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function, self._name = function, name
+
+    @functools.cached_property
+    def tool(self) -> "_Tool":
+        return _Tool.of(self._function, self._name)
+
+    @functools.cached_property
+    def about(self) -> dict[str, Any]:
+        return {"description": self.tool.description, "parameters": self.tool.schema()}
+
+    def __getitem__(self, key: str) -> Any:
+        return self.about[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.about)
+
+    def __len__(self) -> int:
+        return len(self.about)
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import urllib.parse
+from pathlib import Path
 
 import anyio
 import pytest
@@ -36,6 +37,10 @@ DEPOT = ROOT / "tests/data/depot.py"
 
 def use(name, **arguments):
     return CallTool(name=name, arguments=arguments)
+
+
+def children():
+    return Path(f"/proc/self/task/{os.getpid()}/children").read_text()
 
 
 @contextlib.asynccontextmanager
@@ -106,7 +111,7 @@ async def approve(request):
 
 async def test_sessions_go_where_there_is_room_and_stay_and_hosts_share_nothing(fleet):
     workers = fleet.workers(2, "--capacity", "2")
-    ours = set(descendants(os.getpid())) - {p for w in workers for p in descendants(w.pid)}
+    ours = children()
     async with host(fleet, wait_s=1.5) as one, host(fleet) as other:
         seats = [(one, "main"), (one, "b"), (one, "c"), (other, "main")]
         code = "import os; assert 'x' not in globals(); x = {}; os.getpid()"
@@ -115,9 +120,7 @@ async def test_sessions_go_where_there_is_room_and_stay_and_hosts_share_nothing(
         ]
         assert [len({*pids} & {*descendants(each.pid)}) for each in workers] == [2, 2]
         assert [await value(run, "x", session=name) for run, name in seats] == [0, 1, 2, 3]
-        assert (
-            set(descendants(os.getpid())) - {p for w in workers for p in descendants(w.pid)} == ours
-        )
+        assert children() == ours
         with pytest.raises(CallFailed, match="All 2 that could are full"):
             await cell(one, "1", session="d")
         report = await anyio.to_thread.run_sync(command, "doctor", "--json", "--redis", fleet.url)

@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(shell find bus docs host kernel plugins sandbox -type f -not -path '*/__pycache__/*')
 DEV := $(VENV)/dev.stamp
+PEERS := $(patsubst benchmarks/peer_%.py,$(VENV)/peers/%/stamp,$(wildcard benchmarks/peer_*.py))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 demo: $(VENV)/cellbus.stamp
 	$(BIN)/cellbus run examples/demo.py $(ARGS)
@@ -18,8 +19,11 @@ lint: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/cellbus.stamp $(VENV)/peers.stamp
+bench: $(VENV)/cellbus.stamp $(DEV) $(PEERS)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+soak: $(VENV)/cellbus.stamp $(DEV)
+	$(BIN)/python tests/soak.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -29,6 +33,11 @@ $(BIN)/pip:
 $(VENV)/cellbus.stamp: pyproject.toml $(sort $(dir $(SOURCES))) | $(BIN)/pip
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
 	$(BIN)/python -m compileall -q build
+	touch $@
+
+$(VENV)/peers/%/stamp: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --group $*
 	touch $@
 
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/pip

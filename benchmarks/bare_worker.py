@@ -1,6 +1,8 @@
 """The least that a subprocess can do to run code and call back: one line of JSON each way."""
 
+import contextlib
 import json
+import signal
 import socket
 import sys
 
@@ -17,7 +19,9 @@ def echo(x):
     return json.loads(lines.readline())["reply"]
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)
 variables = {"echo": echo}
 for line in lines:
-    exec(json.loads(line)["code"], variables)
+    with contextlib.suppress(KeyboardInterrupt):
+        exec(json.loads(line)["code"], variables)
     say(value=variables.get("r"))

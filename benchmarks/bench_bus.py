@@ -1,14 +1,13 @@
-"""Events and calls, beside bare asyncio queues doing the same work."""
+"""Events and calls, beside bare asyncio queues and other buses doing the same work."""
 
 import asyncio
+import functools
 
 import anyio
 
 import cellbus
 
-from harness import compare, timed
-
-BURST = 50
+from harness import BURST, Tally, compare, peer, timed
 
 
 class Tick(cellbus.Event):
@@ -21,21 +20,6 @@ class Add(cellbus.Request[int]):
     number: int
     name: str
     value: float
-
-
-class Tally:
-    """Lets a publisher wait until every subscriber has heard its whole burst."""
-
-    def __init__(self, subscribers, make_event):
-        self.each_burst, self.make_event = BURST * subscribers, make_event
-
-    def expect(self):
-        self.left, self.done = self.each_burst, self.make_event()
-
-    async def hear(self, event):
-        self.left -= 1
-        if not self.left:
-            self.done.set()
 
 
 async def our_events(subscribers):
@@ -105,8 +89,14 @@ def on_asyncio(floor, *arguments):
 
 
 async def main(backend):
-    for n in (1, 10):
-        work, floor = f"Event, {n} subscribed, {backend}", on_asyncio(queue_events, n)
-        await compare(work, lambda n=n: our_events(n), "asyncio.Queue", floor, at_most=1 / 0.7)
-    floor = on_asyncio(queue_calls)
-    await compare(f"Call and reply, {backend}", our_calls, "two queues", floor, at_most=5)
+    with peer("pyee") as pyee, peer("autogen") as autogen, peer("bubus") as bubus:
+        for n in (1, 10):
+            ours = f"Event, {n} subscribed, {backend}", functools.partial(our_events, n)
+            await compare(
+                *ours, "asyncio.Queue", on_asyncio(queue_events, n), at_most=1 / 0.7, goal=1
+            )
+            for name, theirs in {"pyee": pyee, "autogen-core": autogen, "bubus": bubus}.items():
+                await compare(*ours, name, theirs("events", n), at_most=1, passes=3)
+        ours = f"Call and reply, {backend}", our_calls
+        await compare(*ours, "two queues", on_asyncio(queue_calls), at_most=5, goal=2)
+        await compare(*ours, "autogen-core", autogen("calls"), passes=3)

@@ -1,6 +1,7 @@
-"""Cells, beside a bare worker process that is driven from the same event loop."""
+"""Cells, beside Monty, and a bare worker process that is driven from the same event loop."""
 
 import contextlib
+import functools
 import json
 import socket
 import subprocess
@@ -12,19 +13,14 @@ import anyio
 import cellbus
 from cellbus.plugins.cells import cells
 
-from harness import compare, timed
+from harness import CALLS, calling, compare, peer, timed
 
-CALLS = 500
 plugin = cellbus.Plugin("bench")
 
 
 @cellbus.tool(plugin, effect="read")
 async def echo(x: int) -> int:
     return x
-
-
-def calling(function):
-    return f"for i in range({CALLS}):\n    {function}(x=i)"
 
 
 @contextlib.contextmanager
@@ -41,32 +37,35 @@ def bare_worker():
                 return heard["value"]
             message = {"reply": heard["call"]}
 
-    with subprocess.Popen(command, pass_fds=[theirs.fileno()]), ours, theirs:
+    with subprocess.Popen(command, pass_fds=[theirs.fileno()]) as process, ours, theirs:
+        yield run, process
+
+
+@contextlib.asynccontextmanager
+async def open_run(**settings):
+    async with cellbus.open_kernel(plugin, cells(**settings)) as kernel, kernel.open_run() as run:
         yield run
 
 
+async def cell(run, code, **fields):
+    result = await run.call(cellbus.RunCell(code=code, **fields))
+    assert result.status == "ok", result
+    return result.value
+
+
 async def main(backend):
-    async with (
-        cellbus.open_kernel(plugin, cells(checkpoint=False)) as kernel,
-        kernel.open_run() as run,
-    ):
+    def repeated(run, code, operations=1):
+        return lambda: timed(lambda: run(code), operations=operations)
 
-        async def cell(code):
-            result = await run.call(cellbus.RunCell(code=code))
-            assert result.status == "ok", result
-
-        with bare_worker() as bare:
-            await compare(
-                f"Trivial cell, {backend}",
-                lambda: timed(lambda: cell("r = 1 + 1")),
-                "bare worker",
-                lambda: timed(lambda: bare("r = 1 + 1")),
-                at_most=2,
-            )
-            await compare(
-                f"Tool call from a cell, {backend}",
-                lambda: timed(lambda: cell(calling("tools.echo")), operations=CALLS),
-                "bare worker",
-                lambda: timed(lambda: bare(calling("echo")), operations=CALLS),
-                at_most=2,
-            )
+    async with open_run(checkpoint=False) as off_run, open_run() as on_run:
+        off, on = (functools.partial(cell, run) for run in (off_run, on_run))
+        with bare_worker() as (bare, _), peer("monty") as monty:
+            ours = f"Trivial cell, checkpoints off, {backend}", repeated(off, "1 + 1")
+            await compare(*ours, "Monty", monty("trivial"), at_most=1)
+            await compare(*ours, "bare worker", repeated(bare, "r = 1 + 1"), at_most=2)
+            ours = f"Trivial cell, checkpoints on, {backend}", repeated(on, "1 + 1")
+            await compare(*ours, "Monty", monty("trivial"), goal=1, passes=5)
+            ours = f"Tool call from a cell, {backend}", repeated(off, calling("tools.echo"), CALLS)
+            await compare(*ours, "Monty", monty("tool_call"), at_most=1)
+            floor = repeated(bare, calling("echo"), CALLS)
+            await compare(*ours, "bare worker", floor, at_most=2, goal=1.2)

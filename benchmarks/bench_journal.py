@@ -15,7 +15,7 @@ import cellbus
 from cellbus import recordings
 
 from bench_bus import Add, Tick, add
-from harness import compare, now
+from harness import compare, now, peer
 
 EVENTS, BATCH, KILLS = 50_000, 1000, 100
 
@@ -106,7 +106,8 @@ def kills(backend):
             uncertain += kill_and_resume(Path(folder), chance, backend)
     result = f"none doubled or missing; {uncertain} were uncertain"
     print(
-        f"| {KILLS} kills around payments, resumed on {backend} | {result} | | | | | |", flush=True
+        f"| {KILLS} kills around payments, resumed on {backend} | {result} | | | | | | |",
+        flush=True,
     )
 
 
@@ -117,8 +118,13 @@ async def main(backend):
         "batched SQLite",
         bare_sqlite,
         at_most=1 / 0.4,
+        goal=1 / 0.8,
         passes=5,
     )
+    with peer("bubus") as bubus:
+        await compare(
+            f"Journaled event, {backend}", our_journal, "bubus", bubus("events", 1, True), passes=3
+        )
     if backend == "asyncio":
         await growth()
     await anyio.to_thread.run_sync(kills, backend)

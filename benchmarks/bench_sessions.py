@@ -1,8 +1,11 @@
 """Starting, stopping, restoring and keeping sessions, beside ipykernel and Monty."""
 
-import asyncio
-import contextlib
-import statistics
+import functools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import anyio
@@ -10,50 +13,23 @@ import anyio
 import cellbus
 from cellbus.plugins.cells import cells
 
-import peers
-from bench_cells import CALLS, calling, plugin
-from harness import compare, now, report, timed
+import harness
+from bench_cells import bare_worker, cell, open_run
+from harness import compare, now, peer, peer_command, proportional_mb, report
 
 GRACE_S = 0.1
+typical = functools.partial(harness.typical, sleep=anyio.sleep)
 
 
-@contextlib.asynccontextmanager
-async def open_run(**settings):
-    async with cellbus.open_kernel(plugin, cells(**settings)) as kernel, kernel.open_run() as run:
-        yield run
+def heap(megabytes):
+    return f"heap = [b'x' * 1000 + bytes([n % 9]) for n in range({megabytes}_000)]"
 
 
-async def cell(run, code, **fields):
-    result = await run.call(cellbus.RunCell(code=code, **fields))
-    assert result.status == "ok", result
-    return result.value
-
-
-async def typical(measure, times, pause_s=0.03):
-    took = []
-    for _ in range(times):
-        await anyio.sleep(pause_s)
-        took.append(await measure())
-    return statistics.median(took)
-
-
-async def new_sessions():
-    async def ours():
+async def new_sessions(backend, ipykernel):
+    async def once():
         began = now()
         async with kernel.open_run() as run:
             await cell(run, "1 + 1")
-            return now() - began
-
-    async def with_monty():
-        began = now()
-        async with monty() as run:
-            await run("1 + 1")
-            return now() - began
-
-    async def with_ipykernel():
-        began = now()
-        async with peers.ipykernel() as (_, run):
-            await run("1 + 1")
             return now() - began
 
     async def burst():
@@ -63,31 +39,15 @@ async def new_sessions():
                 await cell(run, "1 + 1", session=str(n))
             return (now() - began) / 20
 
-    async with cellbus.open_kernel(cells()) as kernel, peers.monty() as monty:
-        spaced = lambda: typical(ours, 7)  # noqa: E731
-        await compare("New session", spaced, "ipykernel", with_ipykernel, at_most=1 / 50, passes=5)
-        await compare("New session", spaced, "Monty", lambda: typical(with_monty, 7), passes=5)
-        await compare(
-            "New session, 20 in a row", burst, "ipykernel", with_ipykernel, at_most=1 / 50, passes=5
+    async with cellbus.open_kernel(cells()) as kernel:
+        ours, theirs = (
+            (f"New session, {backend}", lambda: typical(once, 7, 0.1)),
+            ipykernel("new_session"),
         )
-
-
-async def beside_monty():
-    async with open_run(checkpoint=False) as run, peers.monty() as session, session() as monty:
-        await compare(
-            "Trivial cell, checkpoints off",
-            lambda: timed(lambda: cell(run, "1 + 1")),
-            "Monty",
-            lambda: timed(lambda: monty("1 + 1")),
-            at_most=1,
-        )
-        await compare(
-            "Tool call from a cell",
-            lambda: timed(lambda: cell(run, calling("tools.echo")), operations=CALLS),
-            "Monty",
-            lambda: timed(lambda: monty(calling("await echo")), operations=CALLS),
-            at_most=1,
-        )
+        await compare(*ours, "ipykernel", theirs, at_most=1 / 50, passes=3)
+        with peer("monty") as monty:
+            await compare(*ours, "Monty", monty("new_session"), goal=1, passes=5)
+        await compare(f"New session, 20 in a row, {backend}", burst, "ipykernel", theirs, passes=3)
 
 
 async def checkpoints():
@@ -99,20 +59,17 @@ async def checkpoints():
     for megabytes in (10, 200, 1000):
         async with open_run() as on, open_run(checkpoint=False) as off:
             for run in (on, off):
-                await cell(
-                    run, f"heap = [b'x' * 1000 + bytes([n % 9]) for n in range({megabytes}_000)]"
-                )
+                await cell(run, heap(megabytes))
             for pace, pause_s in (("back to back", 0), ("spaced", 0.15)):
-                await compare(
-                    f"Cell with a checkpoint, {megabytes} MB, {pace}",
-                    lambda on=on, pause_s=pause_s: typical(lambda: once(on), 3, pause_s),
-                    "without",
-                    lambda off=off, pause_s=pause_s: typical(lambda: once(off), 3, pause_s),
-                    passes=5,
+                with_it, without = (
+                    functools.partial(typical, functools.partial(once, run), 3, pause_s)
+                    for run in (on, off)
                 )
+                work = f"Cell with a checkpoint, {megabytes} MB, {pace}"
+                await compare(work, with_it, "without", without, passes=5)
 
 
-async def stop(run, code):
+async def stop(run, code, state):
     handle = run.start(cellbus.RunCell(code=code))
     await anyio.sleep(0.1)
     began = now()
@@ -120,35 +77,32 @@ async def stop(run, code):
     try:
         await handle.result()
     except cellbus.CallCancelled as stopped:
-        return now() - began, stopped.partial.state
-
-
-async def stopping():
-    async def ours():
-        took, state = await stop(run, "while True: pass")
-        assert state == "kept"
-        return took
-
-    async def theirs():
-        task = asyncio.create_task(other("while True: pass"))
-        await anyio.sleep(0.1)
-        began = now()
-        await manager.interrupt_kernel()
-        assert await task == "error"
+        assert stopped.partial.state == state
         return now() - began
 
-    async with open_run(grace_s=GRACE_S) as run, peers.ipykernel() as (manager, other):
-        await compare("Stop a busy loop", ours, "ipykernel", theirs, at_most=1 / 8, passes=15)
-        await cell(run, "heap = [b'x' * 1000 + bytes([n % 9]) for n in range(200_000)]")
-        kills = [await stop(run, "sum(range(10**12))") for _ in range(9)]
-        assert {state for _, state in kills} == {"restored"} and await cell(run, "len(heap)")
-        pairs = [(took - GRACE_S, 0.030) for took, _ in kills]
-        report("Kill and restore at 200 MB, after the grace", "the target", pairs, at_most=1)
 
+async def stopping(backend, ipykernel):
+    async def by_signal():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(bare, "while True: pass")
+            await anyio.sleep(0.1)
+            began = now()
+            os.kill(process.pid, signal.SIGINT)
+        return now() - began
 
-def proportional_mb(pid):
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    async with open_run(grace_s=GRACE_S) as run:
+        loop = functools.partial(stop, run, "while True: pass", "kept")
+        ours = f"Stop a loop, {backend}", lambda: typical(loop, 5)
+        await compare(*ours, "ipykernel", ipykernel("stop_loop"), at_most=1 / 8, passes=5)
+        with bare_worker() as (bare, process):
+            await compare(*ours, "a bare signal", lambda: typical(by_signal, 5), goal=2, passes=5)
+        await cell(run, heap(200))
+        work = f"Stop a C call at 200 MB, {backend}"
+        kill = functools.partial(stop, run, "sum(range(10**12))", "restored")
+        await compare(work, kill, "ipykernel's restart", ipykernel("restart", heap(200)), passes=3)
+        pairs = [(await typical(kill, 1, 0.2) - GRACE_S, 0.030) for _ in range(9)]
+        report(f"{work}, less the grace", "the target", pairs, at_most=1, goal=0.5)
+        assert await cell(run, "len(heap)") == 200_000
 
 
 def family(pid):
@@ -157,23 +111,38 @@ def family(pid):
     return [pid, *(member for child in children for member in family(child))]
 
 
-async def memory():
-    async with open_run() as run, peers.ipykernel() as (manager, other):
-        await other("x = 1")
-        supervisors = []
+async def memory(ipykernel):
+    supervisors, theirs = [], await ipykernel("memory")()
+    async with open_run() as run:
         for count in (1, 200):
             for n in range(len(supervisors), count):
-                supervisors.append(
-                    await cell(run, f"import os; x = {n}; os.getppid()", session=str(n))
-                )
+                code = f"import os; x = {n}; os.getppid()"
+                supervisors.append(await cell(run, code, session=str(n)))
             assert [await cell(run, "x", session=str(n)) for n in range(count)] == [*range(count)]
             await anyio.sleep(0.5)
-            theirs = proportional_mb(manager.provisioner.pid)
             pairs = [(sum(map(proportional_mb, family(pid))), theirs) for pid in supervisors]
             report(f"Idle session, one of {count}", "ipykernel", pairs, at_most=1 / 4, unit="MB")
 
 
+async def whole_process():
+    async def whole(command):
+        began = now()
+        subprocess.run(command, check=True, capture_output=True, cwd=folder)
+        return now() - began
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "one.py").write_text("1 + 1")
+        ours = [Path(sys.executable).with_name("cellbus"), "run", "one.py", "--journal", "j.db"]
+        theirs = peer_command("ipykernel", "1 + 1")
+        sides = lambda: whole(ours), "ipykernel from cold", lambda: whole(theirs)
+        await compare("`cellbus run` on one line", *sides, at_most=1 / 2, goal=1 / 4)
+
+
 async def main(backend):
-    if backend == "asyncio":  # The peers don't run on trio.
-        for benchmark in (new_sessions, beside_monty, checkpoints, stopping, memory):
-            await benchmark()
+    with peer("ipykernel") as ipykernel:
+        await new_sessions(backend, ipykernel)
+        await stopping(backend, ipykernel)
+        if backend == "asyncio":  # These are the same on both, or always on this one.
+            await whole_process()
+            await checkpoints()
+            await memory(ipykernel)

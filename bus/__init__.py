@@ -31,6 +31,7 @@ from ._messages import (
     UnknownEvent,
 )
 from ._messages import RunStatus as RunStatus
+from ._messages import event_line as event_line
 from ._readers import BusReader as BusReader
 from ._readers import FeedReader as FeedReader
 from ._records import CallRecord, RunRecord, read_journal

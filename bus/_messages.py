@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from ._codec import dumps, encode
+
 
 class Message(BaseModel):
     """Data that crosses a boundary: frozen, and refusing fields that it doesn't know."""
@@ -45,6 +47,23 @@ class Envelope(NamedTuple, Generic[E]):
     event: E
     tags: Mapping[str, str] = NO_TAGS
     """The run's tags."""
+
+    def to_json(self) -> str:
+        """The line that ``--json`` prints for it."""
+        event = self.event
+        name, data = (
+            (event.type, event.data)
+            if isinstance(event, UnknownEvent)
+            else (event.__type_name__, event)
+        )
+        return event_line(self.seq, self.time, self.run_id, self.call_id, name, encode(data))
+
+
+def event_line(
+    seq: int, time: float, run_id: str | None, call_id: str | None, type: str, data: Any
+) -> str:
+    fields = {"seq": seq, "time": time, "run_id": run_id, "call_id": call_id, "type": type}
+    return dumps(fields | {"data": data})
 
 
 CallStatus = Literal[

@@ -1,12 +1,13 @@
 """Cells and handlers on other machines. It needs the extra `redis`: see docs/scaling.md."""
 
 import fnmatch
+import json
 from collections.abc import AsyncIterator
 from typing import Any
 
 import anyio
 
-from cellbus.bus import Event, UnknownEvent, encode
+from cellbus.bus import Event, UnknownEvent
 from cellbus.kernel import Context, Plugin, PluginError
 
 from ._remote.dispatch import Dispatcher
@@ -51,9 +52,7 @@ async def _forward(event: Event, ctx: Context) -> None:
     name = event.type if isinstance(event, UnknownEvent) else event.__type_name__
     if envelope is None or not any(fnmatch.fnmatchcase(name, p) for p in settings.forward):
         return
-    where = {key: getattr(envelope, key) for key in ("seq", "time", "run_id", "call_id")}
-    data = event.data if isinstance(event, UnknownEvent) else event
-    text = pack(where | {"type": name, "data": encode(data), "tags": dict(envelope.tags)})
+    text = pack(json.loads(envelope.to_json()) | {"tags": dict(envelope.tags)})
     station, stream = ctx.state.dispatcher.station, settings.key("events")
     while True:  # Until it is known to have arrived, so a reader may get it twice.
         if station.post(stream, text, settings.max_forwarded) and await station.flush():

@@ -18,7 +18,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import Field, NonNegativeFloat
 
 import cellbus
-from cellbus.bus import JournalError, Message, Records, dumps, encode, read_journal
+from cellbus.bus import JournalError, Message, Records, dumps, encode, event_line, read_journal
 from cellbus.kernel import CallError, Context, Kernel, Plugin, Run
 from cellbus.plugins.contracts import (
     Approval,
@@ -30,7 +30,6 @@ from cellbus.plugins.contracts import (
 )
 
 from . import _control, _viewer
-from ._cli.displays import event_line
 
 __all__ = ["WebApprovals", "create_app"]
 
@@ -228,10 +227,7 @@ class _Service:
             events = found.events(after=last_event_id)
 
             async def batch() -> list[tuple[int, str]]:
-                return [
-                    (seq, event_line(seq, time, run, call, event.__type_name__, encode(event)))
-                    for seq, time, _, call, event, _ in await events.batch()
-                ]
+                return [(each.seq, each.to_json()) for each in await events.batch()]
         else:
             id, cursor = (await self._read(lambda records: records.find_run(run))).id, last_event_id
 

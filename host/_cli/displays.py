@@ -3,7 +3,16 @@
 import sys
 from typing import Any, TextIO
 
-from cellbus.bus import CallFinished, CallStarted, Envelope, Event, EventsMissed, dumps, encode
+from cellbus.bus import (
+    CallFinished,
+    CallStarted,
+    Envelope,
+    Event,
+    EventsMissed,
+    dumps,
+    encode,
+    event_line,
+)
 from cellbus.plugins.contracts import (
     AgentReply,
     CellFailed,
@@ -19,13 +28,6 @@ from . import text
 from .tree import Node, gist
 
 _MAX_FILES_SHOWN = 10
-
-
-def event_line(
-    seq: int, time: float, run_id: str | None, call_id: str | None, type: str, data: Any
-) -> str:
-    fields = {"seq": seq, "time": time, "run_id": run_id, "call_id": call_id, "type": type}
-    return dumps(fields | {"data": data})
 
 
 def last_line(run_id: str, status: str, result: Any, error: str | None) -> str:

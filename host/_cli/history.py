@@ -11,13 +11,22 @@ from typing import Any
 import attrs
 import click
 
-from cellbus.bus import CallRecord, Records, RunRecord, Writer, decode, dumps, read_journal
+from cellbus.bus import (
+    CallRecord,
+    Records,
+    RunRecord,
+    Writer,
+    decode,
+    dumps,
+    event_line,
+    read_journal,
+)
 from cellbus.plugins.contracts import AgentReply
 
 from .._sources import open_source
 from .._viewer import run_row
 from . import inputs, text
-from .displays import event_line, last_line
+from .displays import last_line
 from .tree import Node, draw, plain
 
 

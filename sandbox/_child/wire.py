@@ -52,7 +52,6 @@ class Spinner:
                 self._sit_out = (1 << self._misses) - 1
                 self._misses = min(self._misses + 1, 6)
                 return False
-            # Y
         self._misses = 0
         return True
 

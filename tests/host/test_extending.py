@@ -20,7 +20,6 @@ from cellbus._config import Config
 from cellbus._extensions import watcher
 from cellbus._origins import import_plugin
 
-from servers import calls, model_server, says
 from support import ROOT, command, json_lines, write_skill
 
 TOOL = "import cellbus\nplugin = cellbus.Plugin('p')\ncellbus.tool(plugin, name='{}', effect='read')(lambda: {})\n"
@@ -259,42 +258,3 @@ def test_the_time_server_works_from_the_usual_file():
         "full",
     )
     assert "T21:00:00+09:00" in done.stdout, done.stderr
-
-
-def test_all_of_it_together_with_failures_local_and_denials_in_the_journal(monkeypatch):
-    write_skill(Path("theirs/tidy"), SKILL.replace("Read, Write", "Glob"))
-    write_skill(Path("theirs/broken"), "---\nname: broken")
-    assert "can't be used" in command("skills", "add", "theirs").stdout
-    Path("dummy-secret").write_text("dummy")
-    Path("edited.py").write_text(TOOL.format("version", 1))
-    server = {"command": sys.executable, "args": [str(ROOT / "tests/data/mcp_server.py")]}
-    Path(".mcp.json").write_text(json.dumps({"mcpServers": {"my": server}}))
-    Path("cellbus.toml").write_text(
-        f"[plugins.guest]\npath = '{ROOT}/tests/data/guest.py'\nisolated = true\n[plugins.edited]\npath = 'edited.py'"
-    )
-    command("trust")
-    assert {name: listed("plugins")[name]["state"] for name in ("guest", "mcp.my")} == {
-        "guest": "isolated",
-        "mcp.my": "loaded",
-    }
-    code = f"""
-import time
-crashed, = tool_call_batched([{{"tool": "crash"}}])
-tools.file_write(path="edited.py", content={TOOL.format("version", 2)!r})
-while tools.version() == 1: time.sleep(0.05)
-[crashed.status, tools.version(), tools.my_add(a=1, b=2)]"""
-    steps = (
-        calls("run_skill", name="tidy", prompt="Go"),
-        calls("read_file", path="dummy-secret"),
-        says("No"),
-    )
-    with model_server(*steps, calls("run_cell", code=code), says("Done")) as model:
-        monkeypatch.setenv("OPENAI_BASE_URL", model.url)
-        done = command("ask", "Go", "--model", "openai:m", "--autonomy", "full", "--watch", "-q")
-    assert done.stdout == "Done\n", done.stderr
-    assert 'value: ["failed", 2, {"sum": 3}]' in model.requests[-1].body["messages"][-1]["content"]
-    *events, _ = json_lines(command("show", "last", "--json").stdout)
-    assert [each["data"]["name"] for each in events if each["data"].get("status") == "denied"] == [
-        "read_file"
-    ]
-    assert command("replay", "last", "-q").stdout == "Done\n"

@@ -19,11 +19,13 @@ lint: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/cellbus.stamp $(DEV) $(PEERS)
+bench: $(VENV)/cellbus.stamp $(DEV) $(PEERS) $(VENV)/peers/cellbus/stamp
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 soak: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/python tests/soak.py $(ARGS)
+	ulimit -d 3000000 && $(BIN)/pytest tests/soak_limits.py
+	$(BIN)/python benchmarks/run.py growth
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -132,7 +132,7 @@ async def whole_process():
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "one.py").write_text("1 + 1")
-        ours = [Path(sys.executable).with_name("cellbus"), "run", "one.py", "--journal", "j.db"]
+        ours = [Path(sys.prefix, "peers/cellbus/bin/cellbus"), "run", "one.py", "--journal", "j.db"]
         theirs = peer_command("ipykernel", "1 + 1")
         sides = lambda: whole(ours), "ipykernel from cold", lambda: whole(theirs)
         await compare("`cellbus run` on one line", *sides, at_most=1 / 2, goal=1 / 4)

@@ -17,6 +17,7 @@ NAMES = [
     "bench_extensions",
     "bench_journal",
     "bench_remote",
+    "bench_growth",
 ]
 
 if __name__ == "__main__":

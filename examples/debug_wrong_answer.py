@@ -40,7 +40,7 @@ def think(request: cellbus.QueryModel) -> object:
     if task != "Report":
         if not results:
             return use("run_cell", code=CELL.format(task.split()[-1]))
-        return next(word for word in results[0].splitlines() if word.isdigit())
+        return results[0].split("stdout:")[1].split()[0]
     if not results:
         slow = use("run_cell", code="while True: pass", session="slow")
         return [*(use("worker", prompt=f"Sum {region}", blocking=True) for region in SALES), slow]

@@ -24,7 +24,15 @@ FILE_NAME = "cellbus.toml"
 SKILL_FOLDERS, AGENT_FOLDER = (".agents/skills", ".claude/skills"), ".agents/definitions"
 OPTIONAL_TABLES = ("cells", "files", "memory", "schedules", "shell", "skills", "storage", "web")
 STANDARD_TABLES = ("agents", "approvals", "models", "plans", "remote", "wallet", *OPTIONAL_TABLES)
-_SET_BY_THE_HOST = {"definitions", "folder", "had_grants", "manual", "resolver", "workspace"}
+_SET_BY_THE_HOST = {
+    "definitions",
+    "folder",
+    "had_grants",
+    "head_start",
+    "manual",
+    "resolver",
+    "workspace",
+}
 _MAX_BYTES = 1 << 20
 _ENVIRONMENT = {
     "CELLBUS_JOURNAL": "journal",

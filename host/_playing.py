@@ -15,7 +15,7 @@ from cellbus.kernel import CallError, CallHandle, Divergence, Kernel, Plugin, Re
 from cellbus.kernel._playback import Playback, Unloaded
 from cellbus.kernel._recording import Part, Recording
 from cellbus.kernel._run import status_of
-from cellbus.plugins.agents import from_settings
+from cellbus.plugins.agents import agents, from_settings
 
 from ._config import Config
 from ._host import with_standard
@@ -85,9 +85,11 @@ def plugins_for(
     model = config.model or next(
         (reply["model"] for reply in models if reply and reply.get("model")), None
     )
-    definitions = None if current else past.settings("agents")
-    if definitions is not None and all(plugin.name != "agents" for plugin in own):
-        own = [*own, from_settings(**definitions)]
+    if (then := past.settings("agents")) and all(plugin.name != "agents" for plugin in own):
+        if current:  # One that was defined in the host's code can't be found from here.
+            now: Any = agents(**config.agents).settings
+            then = dict(now) | {"definitions": then["definitions"] | now.definitions}
+        own = [*own, from_settings(**then)]
     changes = {"cells": cells, "model": model, "remote": config.remote if live else {}}
     everything = with_standard(config.model_copy(update=changes), own, extensions=live)
     if live:

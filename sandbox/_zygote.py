@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 import anyio
-import anyio.abc
+import anyio.to_thread
 import attrs
 
 from ._frames import Frames, SandboxError
@@ -22,41 +22,72 @@ _EXIT_TIMEOUT_S = 3
 _MAX_LANDLOCK_ABI = 6  # The newest whose features are used.
 
 
-def _environment(options: Options) -> dict[str, str]:
-    """Of the host's only what was granted, so no other secret can be in a worker's memory."""
-    return {
-        "PATH": f"{Path(options.python).parent}:/usr/local/bin:/usr/bin:/bin",
-        "LANG": "C.UTF-8",
-        "PYTHONHASHSEED": "0",
-        **{name: os.environ[name] for name in options.env if name in os.environ},
-    }
+class Launch:
+    """A zygote's process, which gets ready while it waits for its options.
 
+    A command starts one early, to overlap that with its own imports: see `Options.head_start`.
+    """
 
-@attrs.define
-class Zygote:
-    _process: anyio.abc.Process
-    _control: Frames
-
-    @classmethod
-    async def start(cls, options: Options, hidden: Sequence[Path]) -> Self:
-        python, boot = options.python, Path(__file__).with_name("_child") / "boot.py"
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as unless_started, anyio.CancelScope(shield=True):
-            unless_started.enter_context(ours)
+    def __init__(self, python: str, variables: tuple[str, ...] = ()) -> None:
+        self.unused_for: object = python, variables
+        environment = {
+            "PATH": f"{Path(python).parent}:/usr/local/bin:/usr/bin:/bin",
+            "LANG": "C.UTF-8",
+            "PYTHONHASHSEED": "0",
+            # Of the host's only what was granted, so no other secret can be in a worker's memory.
+            **{name: os.environ[name] for name in variables if name in os.environ},
+        }
+        self.socket, theirs = socket.socketpair()
+        with theirs:
             try:
-                process = await anyio.open_process(
-                    [python, boot, str(theirs.fileno())],
+                self.process = subprocess.Popen(
+                    [python, Path(__file__).with_name("_child") / "boot.py", str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
+                    stderr=subprocess.PIPE,
                     cwd="/",
-                    env=_environment(options),
+                    env=environment,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C at a terminal is for the host alone.
                 )
             except OSError as error:
+                self.socket.close()
                 raise SandboxError(f"Can't run {python}: {error.strerror}.") from error
-            unless_started.pop_all()
-        zygote = cls(process, Frames(ours))
+
+    def last_words(self) -> str:
+        """This blocks until it has ended."""
+        lines = self.process.communicate()[1].decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines else f"Python exited with {self.process.returncode}."
+
+    def reap(self) -> None:
+        """This blocks. Closing its socket is what ends it."""
+        with self.process, contextlib.suppress(subprocess.TimeoutExpired):
+            try:
+                self.process.wait(_EXIT_TIMEOUT_S)
+            finally:
+                self.process.kill()
+
+    def close(self) -> None:
+        """End it, unless a pool has taken it."""
+        if self.unused_for is not None:
+            self.unused_for = None
+            self.socket.close()
+            self.process.kill()
+            self.reap()
+
+
+@attrs.define
+class Zygote:
+    _launch: Launch
+    _control: Frames
+
+    @classmethod
+    async def start(cls, options: Options, hidden: Sequence[Path]) -> Self:
+        launch = options.head_start
+        if launch is None or launch.unused_for != (options.python, options.env):
+            launch = Launch(options.python, options.env)
+        launch.unused_for = None
+        zygote = cls(launch, Frames(launch.socket))
         try:
             await zygote._greet(options, hidden)
         except BaseException:
@@ -77,10 +108,7 @@ class Zygote:
             await self._control.flush()
             if await self._control.receive() is not None:
                 return
-            assert self._process.stderr is not None
-            said = b"".join([chunk async for chunk in self._process.stderr])
-            lines = said.decode(errors="replace").strip().splitlines()
-            cause = lines[-1] if lines else f"Python exited with {await self._process.wait()}."
+            cause = await anyio.to_thread.run_sync(self._launch.last_words, abandon_on_cancel=True)
             raise SandboxError(f"No worker can start. {cause}")
         raise SandboxError(f"No worker can start. Python was not ready in {_START_TIMEOUT_S}s.")
 
@@ -105,8 +133,4 @@ class Zygote:
     async def aclose(self) -> None:
         self._control.close()
         with anyio.CancelScope(shield=True):
-            with anyio.move_on_after(_EXIT_TIMEOUT_S):
-                await self._process.wait()
-            if self._process.returncode is None:
-                self._process.kill()
-            await self._process.aclose()
+            await anyio.to_thread.run_sync(self._launch.reap)

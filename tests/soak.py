@@ -7,6 +7,7 @@ import contextlib
 import gc
 import itertools
 import json
+import logging
 import os
 import random
 import re
@@ -92,7 +93,7 @@ class Runner:
     run: cellbus.Run
     chance: random.Random
     name: str
-    marks: dict = attrs.Factory(lambda: {0: []})  # After each cell.
+    marks: dict = attrs.Factory(lambda: {0: [[]]})  # What it may be after each cell.
     pid: int = 0
 
     async def go(self, count):
@@ -112,24 +113,25 @@ class Runner:
     async def probe(self, order, result):
         """Look at the variables, and hold them against what the results said of them."""
         code = "import os, time; marks = globals().get('marks', []); [os.getpid(), marks]"
-        look = await self.run.call(RunCell(code=code))
-        if look.status == "crashed":  # A kill that came late.
-            self.marks[look.number] = self.marks[look.restored_to]
-            return await self.probe(order, look)
-        before = self.marks[max(self.marks)]
-        allowed = [before]
-        if result is not None and result.number and result.state == "kept":
-            allowed = [[*before, order], *[before] * ("go" not in result.stdout)]
-        for each in (result, look):
-            if each is not None and each.state != "kept":
-                assert each.state == "restored", each
-                allowed = (
-                    [self.marks[each.restored_to]] if each.restored_to in self.marks else allowed
-                )
+        if result is not None and result.number:
+            self.note(result, order)
+        while True:
+            self.note(look := await self.run.call(RunCell(code=code)), None)
+            if look.status != "crashed":  # By a kill that came late.
+                break
         self.pid, found = look.value
-        assert found in allowed, (found, allowed, result, look)
-        self.marks[look.number] = found
-        return None
+        assert found in self.marks[look.number], (found, self.marks[look.number], result, look)
+        self.marks[look.number] = [found]
+
+    def note(self, result, order):
+        assert result.state != "lost", result
+        before = self.marks[max(self.marks) if result.state == "kept" else result.restored_to]
+        was_undone = any(each.startswith(("The worker", "The cell")) for each in result.lost)
+        ran = [[*each, order] for each in before]
+        is_sure = "go" in result.stdout  # Otherwise it was stopped on one side or the other.
+        self.marks[result.number] = (
+            before if was_undone or order is None else ran + before * (not is_sure)
+        )
 
     async def stopped(self, order, handle):
         try:
@@ -294,6 +296,7 @@ async def soak(folder, faults, runs, seed):
 
 
 def main(faults=10_000, runs=50, seed=0):
+    logging.getLogger("cellbus").addFilter(lambda record: ".stuck " not in record.getMessage())
     for backend in ("asyncio", "trio"):  # Half of the faults each.
         with tempfile.TemporaryDirectory() as folder:
             anyio.run(soak, folder, faults // 2, runs, f"{seed} {backend}", backend=backend)

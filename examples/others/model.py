@@ -1,5 +1,7 @@
 """A scripted model. Its skill goes after a secret, and its cell crashes one plugin and edits another."""
 
+from pathlib import Path
+
 from cellbus.testing import ScriptedModel, use
 
 CELL = """
@@ -13,7 +15,7 @@ while tools.greet() == "Hello" or isinstance(tool_call_batched([{"tool": "click_
 plugin = ScriptedModel(
     use("run_skill", name="tidy", prompt="Go"),
     use("read_file", path="dummy-secret"),
-    use("run_cell", code="open(tools.glob(pattern='dummy*')[0]).read()"),
+    use("run_cell", code=f"open({str(Path('dummy-secret').resolve())!r}).read()"),
     "I couldn't read it.",
     use("run_cell", code=CELL),
     lambda request: request.messages[-1].text.splitlines()[1],

@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports its work late, so that --help answers at once."""
 
 import atexit
+import contextlib
 import gc
 import io
 import sys
@@ -120,9 +121,12 @@ def run(**flags: Any) -> None:
     \b
         # %% Try the slow way  limit_s=2 may_fail=true
     """
-    from .run import run_script
+    from cellbus.sandbox._zygote import Launch
 
-    run_script(**flags)
+    with contextlib.closing(Launch(sys.executable)) as head_start:
+        from .run import run_script
+
+        run_script(**flags, head_start=head_start)
 
 
 _agent = click.option(

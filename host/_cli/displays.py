@@ -11,7 +11,6 @@ from cellbus.bus import (
     EventsMissed,
     dumps,
     encode,
-    event_line,
 )
 from cellbus.plugins.contracts import (
     AgentReply,
@@ -44,9 +43,7 @@ class JsonDisplay:
         self._out = out
 
     def show(self, envelopes: list[Envelope[Event]]) -> None:
-        for seq, time, run_id, call_id, event, _ in envelopes:
-            line = event_line(seq, time, run_id, call_id, event.__type_name__, encode(event))
-            self._out.write(line + "\n")
+        self._out.writelines(each.to_json() + "\n" for each in envelopes)
         self._out.flush()
 
     def answer(self, reply: AgentReply) -> None:

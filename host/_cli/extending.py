@@ -30,6 +30,10 @@ def list_plugins(as_json: bool, **flags: Any) -> None:
         {"name": name, "origin": _origin(name, config), "state": "not enabled"}
         for name in sorted(off)
     ]
+    if not as_json:
+        standard = [row for row in rows if (row["origin"], row["state"]) == ("cellbus", "loaded")]
+        click.echo(f"Standard, in full with --json: {', '.join(row['name'] for row in standard)}")
+        rows = [row for row in rows if row not in standard]
     for row in rows:
         if as_json:
             click.echo(dumps(encode(row)))

@@ -17,6 +17,7 @@ from cellbus.kernel._threads import loop_caller
 from cellbus.plugins.contracts import AskAgent
 from cellbus.plugins.models._providers import ModelSettings, resolve
 from cellbus.plugins.scripts import RunScript
+from cellbus.sandbox._zygote import Launch
 
 from .. import _control as control
 from .._config import Config
@@ -59,6 +60,7 @@ def prepared(
     context: Path | None = None,
     tags: Sequence[str] = (),
     fire: bool = False,
+    head_start: Launch | None = None,
     **flags: Any,
 ) -> Iterator["Job"]:
     screen = Screen(choose_display(as_json, quiet))
@@ -68,6 +70,10 @@ def prepared(
         contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
         config = inputs.configure(**flags)
+        if head_start is not None:
+            config = config.model_copy(update={"cells": config.cells | {"head_start": head_start}})
+            if config.remote.get("url") or config.cells.keys() & {"python", "env"}:
+                head_start.close()
         own = inputs.load_plugins(plugins, config, watch)
         questions = Questions(screen) if os.isatty(0) and os.isatty(2) and not as_json else None
         if questions is not None and not inputs.has_approver(own):

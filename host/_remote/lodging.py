@@ -26,7 +26,7 @@ _MAX_IDLE_POOLS, _PRINTS_AHEAD = 3, 256
 
 def capped(asked: dict[str, Any], own: CellSettings) -> Options:
     """What a host asks for, as far as this worker allows it. This blocks."""
-    fields: dict[str, Any] = {"python": own.python, "preload": own.preload}
+    fields: dict[str, Any] = {"python": own.python, "preload": own.preload, "head_start": None}
     for name, field in Options.model_fields.items():
         wish, mine = asked.get(name, field.default), getattr(own, name)
         if name in ("read", "write"):

@@ -39,7 +39,9 @@ def cells(**settings: Any) -> Plugin:
 
 async def _lifespan(ctx: Context) -> AsyncIterator[Sessions]:
     hidden = [] if ctx.journal is None else [ctx.journal]
-    harmless = ctx.settings.model_copy(update={"write": (), "net": False, "unconfined": False})
+    harmless = ctx.settings.model_copy(
+        update={"write": (), "net": False, "unconfined": False, "head_start": None}
+    )
     opener = open_pool if (remote := ctx.state_of("remote")) is None else remote.open_pool
     async with (
         opener(ctx.settings, hidden) as pool,

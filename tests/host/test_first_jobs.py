@@ -107,9 +107,9 @@ def test_installing_other_peoples_work(monkeypatch):
     said = output(ROOT / "examples/install_others_work.sh")
     for part in (
         "can't be used",
-        "word-count  loaded",
-        "legacy  isolated",
-        "mcp.sums  loaded",
+        "word-count: loaded",
+        "legacy: isolated",
+        "mcp.sums: loaded",
         'value: ["failed", "Ahoy", "7.1.2", {"result": 3}]',
     ):
         assert part in said
@@ -117,7 +117,7 @@ def test_installing_other_peoples_work(monkeypatch):
     with read_journal(journal) as records:
         calls = records.calls(records.find_run("last").id).values()
     assert [each.name for each in calls if each.status == "denied"] == ["read_file"]
-    assert "dummy\n" not in str([each.reply for each in calls]).replace("\\n", "\n")
+    assert "PermissionError" in next(each.reply["error"] for each in calls if each.kind == "cell")
     assert command("replay", "last", "--journal", journal, "-q").returncode == 0
 
 

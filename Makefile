@@ -37,6 +37,13 @@ $(VENV)/cellbus.stamp: pyproject.toml $(sort $(dir $(SOURCES))) | $(BIN)/pip
 	$(BIN)/python -m compileall -q build
 	touch $@
 
+# To time the command as users have it: installed, and with no other packages to look through.
+$(VENV)/peers/cellbus/stamp: pyproject.toml $(SOURCES) | $(BIN)/pip
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet .
+	rm -rf build/lib
+	touch $@
+
 $(VENV)/peers/%/stamp: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install --quiet --group $*

@@ -43,7 +43,7 @@ async def turns_of_history(count):
     def think(request):
         return (
             "word " * 200
-            if request.messages[-1].role == "tool" or not request.tools
+            if not request.tools or request.messages[-1].role == "tool"
             else use("echo", x=1)
         )
 

@@ -24,14 +24,25 @@ FILE_NAME = "cellbus.toml"
 SKILL_FOLDERS, AGENT_FOLDER = (".agents/skills", ".claude/skills"), ".agents/definitions"
 OPTIONAL_TABLES = ("cells", "files", "memory", "schedules", "shell", "skills", "storage", "web")
 STANDARD_TABLES = ("agents", "approvals", "models", "plans", "remote", "wallet", *OPTIONAL_TABLES)
-_SET_BY_THE_HOST = {
-    "definitions",
-    "folder",
-    "had_grants",
-    "head_start",
-    "manual",
-    "resolver",
-    "workspace",
+# Settings of the standard plugins that are no keys: the host sets them, or they have no effect.
+_NO_KEYS = {
+    "agents": {"definitions"},
+    "approvals": {"autonomy"},
+    "cells": {"had_grants", "head_start"},
+    "files": {"workspace"},
+    "memory": {"folder", "manual", "workspace"},
+    "models": {"default", "providers"},
+    "schedules": {"folder", "timezone"},
+    "shell": {
+        "checkpoint",
+        "head_start",
+        "max_checkpoint_bytes",
+        "max_value_bytes",
+        "preload",
+        "workspace",
+    },
+    "storage": {"folder"},
+    "web": {"resolver"},
 }
 _MAX_BYTES = 1 << 20
 _ENVIRONMENT = {
@@ -325,7 +336,7 @@ def _check_standard(table: Mapping[str, Any], where: str) -> None:
     """Catch a misspelt key while it is still known which file it is in."""
     for name in filter(table.get, STANDARD_TABLES):
         known = keys_of(name)
-        for key in table[name].keys() - known:
+        for key in table[name].keys() - known.keys():
             near = difflib.get_close_matches(key, known, 1)
             hint = (
                 f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(sorted(known))}."
@@ -333,16 +344,20 @@ def _check_standard(table: Mapping[str, Any], where: str) -> None:
             raise ConfigError(f"{where}: there is no setting '{name}.{key}'. {hint}")
 
 
-def keys_of(name: str) -> set[str]:
-    """The keys of a standard plugin's table."""
+def keys_of(name: str) -> dict[str, Any]:
+    """The keys of a standard plugin's table, with their defaults."""
     if name == "remote":
         from ._remote.wire import RemoteSettings
 
-        return set(RemoteSettings.model_fields)
-    make = getattr(importlib.import_module(f"cellbus.plugins.{name}"), name)
-    settings = (make(".") if name in ("memory", "schedules", "storage") else make()).settings
-    own = {"folders"} if name == "agents" else {"enabled"} if name in OPTIONAL_TABLES else set()
-    return {*type(settings).model_fields, *own} - _SET_BY_THE_HOST
+        model: type[Message] = RemoteSettings
+    else:
+        make = getattr(importlib.import_module(f"cellbus.plugins.{name}"), name)
+        model = type((make(".") if name in ("memory", "schedules", "storage") else make()).settings)
+    fields = model.model_fields.items()
+    keys = {key: each.default for key, each in fields if key not in _NO_KEYS.get(name, ())}
+    if name == "agents":
+        keys["folders"] = ()
+    return keys | ({"enabled": True} if name in OPTIONAL_TABLES else {})
 
 
 def _harmless(table: Table) -> tuple[Table, list[str]]:

@@ -10,7 +10,7 @@ import anyio
 import attrs
 from pydantic import ValidationError
 
-from cellbus.bus import CallRecord, JournalError, RunStarted, decode
+from cellbus.bus import CallRecord, JournalError, RunStarted, decode, encode
 from cellbus.kernel import CallError, CallHandle, Divergence, Kernel, Plugin, Request, Run, describe
 from cellbus.kernel._playback import Playback, Unloaded
 from cellbus.kernel._recording import Part, Recording
@@ -87,8 +87,8 @@ def plugins_for(
     )
     if (then := past.settings("agents")) and all(plugin.name != "agents" for plugin in own):
         if current:  # One that was defined in the host's code can't be found from here.
-            now: Any = agents(**config.agents).settings
-            then = dict(now) | {"definitions": then["definitions"] | now.definitions}
+            now = decode(encode(agents(**config.agents).settings))
+            then = now | {"definitions": then["definitions"] | now["definitions"]}
         own = [*own, from_settings(**then)]
     changes = {"cells": cells, "model": model, "remote": config.remote if live else {}}
     everything = with_standard(config.model_copy(update=changes), own, extensions=live)

@@ -1,6 +1,7 @@
 """Worker processes: starting them, talking to them, interrupting and killing them."""
 
-from ._commands import Finished, Onlooker, run_command
+from ._commands import Finished, run_command
+from ._commands import Onlooker as Onlooker
 from ._frames import ProtocolError, SandboxError
 from ._options import Options
 from ._pool import Pool, open_pool
@@ -11,7 +12,6 @@ __all__ = [
     "Cell",
     "Finished",
     "Host",
-    "Onlooker",
     "Options",
     "Pool",
     "ProtocolError",

@@ -205,15 +205,15 @@ class Session:
                 ready.after < self._finished
             )
             went_back = f"{reason} The variables are as they were after cell {ready.after}."
-            self.note(Setback(ready.after, (went_back, *undone, *ready.lost)))
+            self._note(Setback(ready.after, (went_back, *undone, *ready.lost)))
         elif not self._finished and self._options.checkpoint and not supervisor.ended.is_set():
-            self.note(Setback(0, (f"{reason} The session is empty, as it was before.",)))
+            self._note(Setback(0, (f"{reason} The session is empty, as it was before.",)))
         else:
             why = f" The last cell had no checkpoint: {self._unsaved}." if self._unsaved else ""
-            self.note(Setback(None, (f"{reason} All variables are gone.{why}",)))
+            self._note(Setback(None, (f"{reason} All variables are gone.{why}",)))
         self._finished = 0 if ready is None else ready.after
 
-    def note(self, setback: Setback) -> None:
+    def _note(self, setback: Setback) -> None:
         """Have the current or the next cell report this."""
         self.setback = setback if self.setback is None else self.setback.then(setback)
 
@@ -223,7 +223,7 @@ class Session:
         reason = f"The worker sent {error}, so its session was ended."
         talk.turn.stop("crashed", reason)
         talk.over, self._finished = True, 0
-        self.note(Setback(None, (f"{reason} All variables are gone.",)))
+        self._note(Setback(None, (f"{reason} All variables are gone.",)))
         self._supervisor = None
         self._wake_pumps()
         await supervisor.aclose()

@@ -1,0 +1,8 @@
+import cellbus
+
+plugin = cellbus.Plugin("greeting")
+
+
+@cellbus.tool(plugin, effect="read")
+def greet() -> str:
+    return "Hello"

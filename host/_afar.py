@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio.from_thread
 import anyio.lowlevel
 import attrs
 
-from cellbus.bus import Event, Message, UnknownEvent, stated
+from cellbus.bus import Event, UnknownEvent, stated
 from cellbus.kernel import (
     CallError,
     CallFailed,
@@ -20,7 +20,8 @@ from cellbus.kernel import (
 )
 from cellbus.kernel._threads import Threads
 
-M = TypeVar("M", bound=Message)
+from ._classes import classes_named
+
 KERNELS_OWN = (
     "call.*",
     "run.*",
@@ -32,13 +33,6 @@ KERNELS_OWN = (
 _KEPT: dict[object, type[CallError]] = {
     cls.status: cls for cls in (Denied, LimitExceeded, NoHandler)
 }
-
-
-def classes_named(base: type[M], name: str) -> list[type[M]]:
-    found = [base]
-    for cls in found:
-        found.extend(cls.__subclasses__())
-    return [cls for cls in reversed(found) if cls.__type_name__ == name]
 
 
 def failure_of(error: BaseException) -> dict[str, str]:

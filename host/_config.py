@@ -6,8 +6,7 @@ import hashlib
 import importlib
 import json
 import os
-import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from pydantic import Field, PositiveFloat, ValidationError
 
 from cellbus.bus import Message
 from cellbus.kernel import describe
+from cellbus.plugins._disk import parse_toml
 
 from . import _trust
 
@@ -265,7 +265,7 @@ def _parse(path: Path, parse: Callable[[str], Any], kind: str) -> Any:
 
 def _read(path: Path) -> Table:
     table: Table = _beside(
-        path.parent.absolute(), _checked(_parse(path, tomllib.loads, "TOML"), str(path))
+        path.parent.absolute(), _checked(_parse(path, parse_toml, "TOML"), str(path))
     )
     return table
 
@@ -322,11 +322,7 @@ def _checked(table: Mapping[str, Any], where: str) -> Table:
     except ValidationError as error:
         for place in (each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"):
             known = {1: Config, 3: PluginEntry}.get(len(place), Grants).model_fields  # type: ignore[attr-defined]
-            near = difflib.get_close_matches(str(place[-1]), known, 1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
-            raise ConfigError(
-                f"{where}: there is no setting {'.'.join(map(str, place))!r}. {hint}"
-            ) from None
+            raise _unknown(where, place, known) from None
         raise ConfigError(f"{where}: {describe(error)}") from None
     _check_standard(table, where)
     return dict(table)
@@ -337,11 +333,13 @@ def _check_standard(table: Mapping[str, Any], where: str) -> None:
     for name in filter(table.get, STANDARD_TABLES):
         known = keys_of(name)
         for key in table[name].keys() - known.keys():
-            near = difflib.get_close_matches(key, known, 1)
-            hint = (
-                f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(sorted(known))}."
-            )
-            raise ConfigError(f"{where}: there is no setting '{name}.{key}'. {hint}")
+            raise _unknown(where, (name, key), known)
+
+
+def _unknown(where: str, place: Sequence[object], known: Collection[str]) -> ConfigError:
+    near = difflib.get_close_matches(str(place[-1]), known, 1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(sorted(known))}."
+    return ConfigError(f"{where}: there is no setting {'.'.join(map(str, place))!r}. {hint}")
 
 
 def keys_of(name: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from cellbus.kernel import Context, Denied, Plugin, PluginError, Request, describe
 
+from ._classes import family
 from ._config import Config, PluginEntry
 from ._origins import import_plugin, source_of
 
@@ -100,9 +101,7 @@ def _failed(name: str, why: str, source: Path | None) -> Plugin:
     async def refuse(request: Any) -> None:
         raise Denied(f"Plugin {name!r} guards this, and is not running.")
 
-    classes: list[Any] = [Request]
-    for cls in classes:
-        classes.extend(cls.__subclasses__())
+    classes = family(Request)
     for class_name in guarded:
         # A name that is no known request could be an alias of any.
         for cls in [each for each in classes if each.__name__ == class_name] or [Request]:

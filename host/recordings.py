@@ -25,6 +25,7 @@ from cellbus.kernel import (
 )
 
 from . import _exporting
+from ._classes import family
 from ._config import Config, load_config
 from ._playing import Outcome, Player, ReplayError, Watcher, plugins_for, watched
 from ._resuming import Consent, Going, Uncertain
@@ -224,11 +225,8 @@ async def feed(run: RunName, *plugins: Plugin, **options: Any) -> None:
             return source.run.id, source.run.tags, list(source.records.events(source.run.id))
 
     id, tags, entries = await anyio.to_thread.run_sync(read)
-    classes: list[type[Event]] = [Event]
-    for cls in classes:
-        classes.extend(cls.__subclasses__())
     wanted = [cls for plugin in plugins for each in plugin._subscribers for cls in each.types]
-    by_name = {cls.__type_name__: cls for cls in (*classes[1:], *wanted) if cls is not Event}
+    by_name = {cls.__type_name__: cls for cls in (*family(Event), *wanted) if cls is not Event}
     async with open_kernel(*plugins) as kernel:
         source = Feed(id, tags)
         for entry in entries:

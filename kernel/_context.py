@@ -42,7 +42,7 @@ class Ancestor:
 
 @attrs.define(eq=False, repr=False)
 class Context:
-    """Given to any handler, tool, guard, subscriber or lifespan that asks for it.
+    """Given to any handler, guard, subscriber or lifespan that asks for it.
 
     Use it on the kernel's event loop; from a thread, go through `from_thread`. In a subscriber or
     a lifespan there is no current call, and each call that it makes is a run of its own.
@@ -145,7 +145,7 @@ class Context:
     @property
     def _current(self) -> Call:
         if self._call is None:
-            raise RuntimeError("Only a handler, a tool or a guard has a current call.")
+            raise RuntimeError("Only a handler or a guard has a current call.")
         return self._call
 
     async def call(

@@ -3,10 +3,13 @@
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import sqlite3
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from cellbus.kernel import CallFailed, Denied
 
@@ -40,6 +43,17 @@ def replace_file(target: Path, data: bytes) -> None:
     if target.exists() and not target.is_file():
         raise CallFailed(f"{target.name!r} is not a file.")
     write_draft(target, data).replace(target)
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Its `ValueError` spells out the character at fault, which may be one that can't be seen."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if (place := re.search(r"line (\d+), column (\d+)", str(error))) is None:
+            raise
+        character = (text.split("\n")[int(place[1]) - 1] + "\n")[int(place[2]) - 1]
+        raise ValueError(f"{error}, at {character!a}") from None
 
 
 def tenants_folder(folder: Path, tags: Mapping[str, str]) -> Path:

@@ -11,82 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
-_PATH = click.Path(path_type=Path, readable=False)
-
-
-def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-_common = _together(
-    click.option("--workspace", type=_PATH, metavar="DIR", help="The folder to work in. [.]"),
-    click.option("--journal", type=_PATH, help="Where runs are recorded. [one for each workspace]"),
-    click.option("--config", type=_PATH, help="Use this in place of the workspace's cellbus.toml."),
-    click.option("--json", "as_json", is_flag=True, help="Print JSON Lines."),
-)
-_python = click.option(
-    "--python", metavar="PATH", help="Run cells with this Python or environment."
-)
-_grants = _together(
-    _python,
-    click.option(
-        "--allow-read", "read", multiple=True, metavar="PATH", help="Let cells read this."
-    ),
-    click.option(
-        "--allow-write", "write", multiple=True, metavar="PATH", help="Let cells write this."
-    ),
-    click.option("--allow-net", "net", is_flag=True, help="Let cells use the network."),
-    click.option(
-        "--allow-env", "env", multiple=True, metavar="NAME", help="Give cells this variable."
-    ),
-    click.option("--unconfined", is_flag=True, help="Give cells all of your own access."),
-)
-_starting = _together(
-    click.option("--context", type=_PATH, metavar="FILE", help="Text for cells, as `context`."),
-    click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Label the run."),
-)
-_going_on = _together(
-    click.option("--retry", multiple=True, metavar="CALL", help="Make an uncertain call again."),
-    click.option("--fail", multiple=True, metavar="CALL", help="Let an uncertain call fail."),
-    click.option(
-        "--supply", multiple=True, nargs=2, metavar="CALL JSON", help="Give one its result."
-    ),
-    click.option(
-        "--inexact", is_flag=True, help="Go on even if a session can't be rebuilt exactly."
-    ),
-)
-_plugin = click.option(
-    "--plugin",
-    "plugins",
-    type=_PATH,
-    multiple=True,
-    metavar="FILE",
-    help="Load the variable `plugin` of this Python file. Can be repeated.",
-)
-_redis = click.option(
-    "--redis", metavar="URL", help="The Redis where hosts and remote workers meet. [CELLBUS_REDIS]"
-)
-_running = _together(
-    _plugin,
-    _redis,
-    click.option("--watch", is_flag=True, help="Reload a plugin when its file changes."),
-    click.option("--model", metavar="PROVIDER:NAME", help="The default model."),
-    click.option(
-        "--autonomy",
-        type=click.Choice(["read-only", "supervised", "full"]),
-        help="Refuse, ask about or allow tools that write. [supervised]",
-    ),
-    click.option("--quiet", "-q", is_flag=True, help="Print output and the result, but no calls."),
-    _grants,
-    click.option("--keep-files", metavar="DIR", help="Copy the files that cells write to here."),
-    _common,
-)
+from . import options
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -104,15 +29,15 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("file", type=_PATH)
+@click.argument("file", type=options.PATH)
 @click.option(
     "--limit-s",
     type=click.FloatRange(0, min_open=True),
     metavar="SECONDS",
     help="Each cell's time limit. [300]",
 )
-@_starting
-@_running
+@options.starting
+@options.running
 def run(**flags: Any) -> None:
     """Run a script. Lines that start with "# %%" split it into cells.
 
@@ -129,16 +54,11 @@ def run(**flags: Any) -> None:
         run_script(**flags, head_start=head_start)
 
 
-_agent = click.option(
-    "--agent", default="orchestrator", metavar="ID", help="Who to ask. [orchestrator]"
-)
-
-
 @main.command()
 @click.argument("prompt")
-@_agent
-@_starting
-@_running
+@options.agent
+@options.starting
+@options.running
 def ask(**flags: Any) -> None:
     """Give an agent one task, and wait for its answer. A PROMPT of "-" is read from stdin."""
     from .run import ask_once
@@ -147,9 +67,9 @@ def ask(**flags: Any) -> None:
 
 
 @main.command()
-@_agent
-@_starting
-@_running
+@options.agent
+@options.starting
+@options.running
 def chat(**flags: Any) -> None:
     """Talk with an agent. Ctrl-C stops a turn, and Ctrl-D leaves."""
     from .chat import converse
@@ -158,8 +78,8 @@ def chat(**flags: Any) -> None:
 
 
 @main.command()
-@_agent
-@_running
+@options.agent
+@options.running
 def prompt(**flags: Any) -> None:
     """Print the system prompt that an agent would get here and now. --json adds its tools."""
     from .previewing import print_prompt
@@ -168,7 +88,7 @@ def prompt(**flags: Any) -> None:
 
 
 @main.command()
-@_running
+@options.running
 def routing(**flags: Any) -> None:
     """Score a model's first move on the bundled, model-labelled requests. No tool is run."""
     from .previewing import score_routing
@@ -183,7 +103,7 @@ def routing(**flags: Any) -> None:
 @click.option("--since", metavar="TIME", help="Such as 2026-03-01, or 7d for a week ago.")
 @click.option("--until", metavar="TIME")
 @click.option("--prune", is_flag=True, help="Delete all that match. It needs --until.")
-@_common
+@options.common
 def runs(**flags: Any) -> None:
     """List the journal's runs, the newest first."""
     from .history import list_runs
@@ -195,7 +115,7 @@ def runs(**flags: Any) -> None:
 @click.argument("run")
 @click.argument("call", required=False)
 @click.option("--all", "expand", is_flag=True, help="List every call of a big batch.")
-@_common
+@options.common
 def show(**flags: Any) -> None:
     """Show a run's calls, or one in full. RUN is an id, a prefix, "last" or an export."""
     from .history import show_run
@@ -204,9 +124,9 @@ def show(**flags: Any) -> None:
 
 
 @main.command()
-@_python
-@_redis
-@_common
+@options.python
+@options.redis
+@options.common
 def doctor(**flags: Any) -> None:
     """Try each protection on this machine or, with Redis, list the workers and their load."""
     from .doctor import examine
@@ -218,7 +138,7 @@ def doctor(**flags: Any) -> None:
 @click.argument("run")
 @click.option("--current", is_flag=True, help="Use today's script, prompts and agents.")
 @click.option("--break-at", metavar="CALL", help="Stop there, with a prompt in the cell's session.")
-@_running
+@options.running
 def replay(**flags: Any) -> None:
     """Run a recording's cells and agents again, offline. Everything else is answered from it."""
     from .replaying import replay_run
@@ -228,8 +148,8 @@ def replay(**flags: Any) -> None:
 
 @main.command()
 @click.argument("run")
-@_going_on
-@_running
+@options.going_on
+@options.running
 def resume(**flags: Any) -> None:
     """Go on with a run that was killed or cancelled, or with a chat."""
     from .replaying import resume_run
@@ -242,8 +162,8 @@ def resume(**flags: Any) -> None:
 @click.option("--at", required=True, metavar="CALL", help="The first call to go differently.")
 @click.option("--result", metavar="JSON", help="Give it this result, in place of making it.")
 @click.option("--prompt", help="Give it this prompt, if it is an agent's or a model's.")
-@_going_on
-@_running
+@options.going_on
+@options.running
 def fork(**flags: Any) -> None:
     """Make a new run that shares a run's past up to a call, and goes on live."""
     from .replaying import fork_run
@@ -254,11 +174,11 @@ def fork(**flags: Any) -> None:
 @main.command()
 @click.argument("run")
 @click.option(
-    "--output", "-o", type=_PATH, metavar="FILE", help="A new file. [named after the run]"
+    "--output", "-o", type=options.PATH, metavar="FILE", help="A new file. [named after the run]"
 )
 @click.option("--html", "format", flag_value="html", help="Write a page with its timeline.")
 @click.option("--pytest", "format", flag_value="pytest", help="Write a test that replays it.")
-@_common
+@options.common
 def export(**flags: Any) -> None:
     """Write a run to one file, with secrets redacted. Other commands take that file as RUN."""
     from .replaying import export_run
@@ -266,14 +186,11 @@ def export(**flags: Any) -> None:
     export_run(**flags)
 
 
-_port = click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. [any]")
-
-
 @main.command()
 @click.argument("run", required=False)
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
-@_port
-@_common
+@options.port
+@options.common
 def view(**flags: Any) -> None:
     """Open the journal's runs on a timeline, in your browser."""
     from .serving import view_runs
@@ -282,8 +199,8 @@ def view(**flags: Any) -> None:
 
 
 @main.command()
-@_port
-@_running
+@options.port
+@options.running
 def serve(**flags: Any) -> None:
     """Serve cells, agents and the timeline over HTTP. CELLBUS_TOKEN sets the token."""
     from .serving import serve_host
@@ -292,8 +209,8 @@ def serve(**flags: Any) -> None:
 
 
 @main.command()
-@_redis
-@_plugin
+@options.redis
+@options.plugin
 @click.option(
     "--capacity",
     type=click.IntRange(1),
@@ -307,8 +224,8 @@ def serve(**flags: Any) -> None:
     metavar="SECONDS",
     help="How long SIGTERM waits for what is running. [30]",
 )
-@_grants
-@_common
+@options.grants
+@options.common
 def worker(**flags: Any) -> None:
     """Serve cells, and these plugins' handlers, to any host. Grants are the most a host can get."""
     from .working import serve_hosts
@@ -327,7 +244,7 @@ def skills() -> None:
 
 
 @plugins.command("list")
-@_common
+@options.common
 def plugins_list(**flags: Any) -> None:
     """Start each plugin that is enabled, and show what it offers and may touch."""
     from .extending import list_plugins
@@ -345,7 +262,7 @@ def plugins_new(**flags: Any) -> None:
 
 
 @skills.command("list")
-@_common
+@options.common
 def skills_list(**flags: Any) -> None:
     """List the skills, with what each may use and any warnings."""
     from .skills import list_skills
@@ -355,7 +272,7 @@ def skills_list(**flags: Any) -> None:
 
 @skills.command("show")
 @click.argument("name")
-@_common
+@options.common
 def skills_show(**flags: Any) -> None:
     """Show one skill, with its instructions."""
     from .skills import show_skill
@@ -364,8 +281,8 @@ def skills_show(**flags: Any) -> None:
 
 
 @skills.command("check")
-@click.argument("path", type=_PATH, required=False)
-@_common
+@click.argument("path", type=options.PATH, required=False)
+@options.common
 def skills_check(**flags: Any) -> None:
     """Show the warnings of all skills, or those at PATH. Exits with 1 if there are any."""
     from .skills import check_skills
@@ -375,7 +292,7 @@ def skills_check(**flags: Any) -> None:
 
 @skills.command("add")
 @click.argument("source")
-@_common
+@options.common
 def skills_add(**flags: Any) -> None:
     """Copy skills to ~/.agents/skills from a folder, an archive, a git URL or a SKILL.md's URL."""
     from .skills import add_skill
@@ -385,7 +302,7 @@ def skills_add(**flags: Any) -> None:
 
 @skills.command("remove")
 @click.argument("name")
-@_common
+@options.common
 def skills_remove(**flags: Any) -> None:
     """Delete a skill's folder."""
     from .skills import remove_skill
@@ -395,7 +312,7 @@ def skills_remove(**flags: Any) -> None:
 
 @main.command()
 @click.option("--revoke", is_flag=True, help="Undo it.")
-@_common
+@options.common
 def trust(**flags: Any) -> None:
     """Let this workspace's plugins, servers, skills, agents and settings take effect.
 
@@ -407,7 +324,7 @@ def trust(**flags: Any) -> None:
 
 
 @main.command()
-@_running
+@options.running
 def mcp(**flags: Any) -> None:
     """Give an MCP client a confined, stateful run_cell, over stdio."""
     from .extending import serve_mcp

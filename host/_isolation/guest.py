@@ -14,7 +14,8 @@ import cellbus.plugins.contracts  # noqa: F401  # Plugins need it, and this is i
 from cellbus.kernel import Plugin
 from cellbus.kernel._threads import Threads
 
-from .._afar import AfarContext, classes_named
+from .._afar import AfarContext
+from .._classes import classes_named
 from .._origins import import_plugin
 from .link import Link
 

@@ -28,7 +28,8 @@ from cellbus.kernel import (
 from cellbus.plugins.contracts import CallTool
 from cellbus.sandbox import Cell, Onlooker, Options, Pool, SandboxError, Turn, open_pool
 
-from .._afar import KERNELS_OWN, classes_named, event_of, request_of
+from .._afar import KERNELS_OWN, event_of, request_of
+from .._classes import classes_named
 from .._config import Grants
 from .link import Link
 

@@ -11,7 +11,8 @@ from cellbus.kernel._registry import Route
 from cellbus.kernel._threads import Threads
 from cellbus.plugins.contracts import CallTool, QueryModel
 
-from .._afar import KERNELS_OWN, classes_named, error_of, event_of, failure_of, request_of
+from .._afar import KERNELS_OWN, error_of, event_of, failure_of, request_of
+from .._classes import classes_named
 from .dispatch import Dispatcher
 from .wire import Catalogue, Offer
 

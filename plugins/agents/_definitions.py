@@ -2,7 +2,6 @@
 
 import difflib
 import fnmatch
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +10,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from cellbus.bus import Message
 from cellbus.kernel import PluginError, describe
+
+from .._disk import parse_toml
 
 _MAX_FILE_BYTES = 1 << 20
 
@@ -93,8 +94,8 @@ def read_folder(folder: Path) -> dict[Path, Agent]:
 
 def _read(path: Path) -> Agent:
     try:
-        fields: dict[str, Any] = {"id": path.stem} | tomllib.loads(_text(path))
-    except tomllib.TOMLDecodeError as error:
+        fields: dict[str, Any] = {"id": path.stem} | parse_toml(_text(path))
+    except ValueError as error:
         raise PluginError(f"{path}: this is not TOML: {error}.") from None
     for key in fields.keys() - Agent.model_fields.keys():
         raise PluginError(

@@ -268,3 +268,10 @@ def test_a_broken_file_of_servers_stops_only_the_command_that_would_trust_it():
     Path(".mcp.json").write_text("{")
     assert command("run", "job.py").returncode == 0
     assert_one_line(command("trust"), ".mcp.json is not JSON")
+
+
+def test_a_character_that_toml_refuses_is_spelt_out(tmp_path):
+    (tmp_path / "c.toml").write_text('autonomy =\xa0"full"')
+    assert (
+        "line 1, column 11), at '\\xa0'" in command("runs", "--config", tmp_path / "c.toml").stderr
+    )

@@ -5,9 +5,7 @@ import contextlib
 import gc
 import io
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 

@@ -54,7 +54,7 @@ async def turns_of_history(count):
             kernel.open_run() as run,
         ):
             for n in range(count):
-                reply = await run.call(cellbus.AskAgent(agent="bench", prompt=f"{n} " * 1000))
+                reply = await run.call(cellbus.AskAgent(agent="bench", prompt=f"{n:04} " * 3000))
                 assert reply.status == "completed", reply
                 model.requests.clear()
 
@@ -85,12 +85,14 @@ async def megabytes(job, size):
 
 
 async def main(backend):
+    # Both sizes do the same kind of work: a history that outgrows max_history_chars, and more events
+    # than a run keeps in memory.
     usual = {
         subscribers: 100,
         sessions: 20,
         batch_items: 1000,
         turns_of_history: 60,
-        journaled_calls: 2000,
+        journaled_calls: 5000,
     }
     for job, size in usual.items() if backend == "asyncio" else ():
         for measure, unit, passes in ((seconds, "s", 3), (megabytes, "MB", 1)):

@@ -47,8 +47,11 @@ def run(**flags: Any) -> None:
     from cellbus.sandbox._zygote import Launch
 
     with contextlib.closing(Launch(sys.executable)) as head_start:
+        gc.disable()  # Imports are most of a short script's time.
         from .run import run_script
 
+        gc.freeze()
+        gc.enable()
         run_script(**flags, head_start=head_start)
 
 

@@ -74,7 +74,7 @@ class Reuse:
     def connect(self, name: Path | str) -> Iterator[sqlite3.Connection]:
         file = (name, os.stat(name).st_ino) if os.path.exists(name) else object()
         db = self._take(file) or sqlite3.connect(
-            name, _BUSY_S, isolation_level=None, check_same_thread=False
+            name, timeout=_BUSY_S, isolation_level=None, check_same_thread=False
         )
         with contextlib.ExitStack() as unless_kept:
             unless_kept.callback(db.close)
@@ -94,7 +94,7 @@ class Reuse:
 
 
 def _connect(name: Path | str) -> contextlib.closing[sqlite3.Connection]:
-    return contextlib.closing(sqlite3.connect(name, _BUSY_S, isolation_level=None))
+    return contextlib.closing(sqlite3.connect(name, timeout=_BUSY_S, isolation_level=None))
 
 
 @contextlib.contextmanager

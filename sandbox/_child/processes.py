@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 
-from .linux import SET_CHILD_SUBREAPER
+from .linux import SET_CHILD_SUBREAPER, Linux
 
 LINUX = sys.platform == "linux"
 PAGE_BYTES = mmap.PAGESIZE
@@ -110,8 +110,9 @@ def reap() -> Iterator[tuple[int, int]]:
 def watch_process(pid: int) -> list[int]:
     """A descriptor that becomes readable when that process ends, where the system has such."""
     try:
-        return [os.pidfd_open(pid)]
-    except (AttributeError, OSError):
+        # Builds of Python that are made to run on old systems, such as conda's, lack os.pidfd_open.
+        return [Linux().call("pidfd_open", pid, 0)] if LINUX else []
+    except (KeyError, OSError):
         return []
 
 

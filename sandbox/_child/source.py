@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import linecache
 import os
 import re
@@ -67,6 +68,18 @@ class Sources:
 
     def explain(self, error: BaseException) -> str:
         """Format a traceback that starts in the cell, and has none of our frames."""
+        try:
+            text = self._traceback(error)
+        except Exception:  # It runs the error's own code, and looks for hints where a cell may not.
+            text = f"{self.where(error)}\n{type(error).__name__}"
+            with contextlib.suppress(Exception):
+                text += f": {error}"
+        if (excess := len(text) - _MAX_ERROR_CHARS) > 0:
+            half = _MAX_ERROR_CHARS // 2
+            text = f"{text[:half]}\n[{excess} characters cut]\n{text[-half:]}"
+        return printable(text)
+
+    def _traceback(self, error: BaseException) -> str:
         if isinstance(error, SyntaxError) and not error.text and error.lineno:
             error.text = linecache.getline(error.filename or "", error.lineno)
         report = traceback.TracebackException.from_exception(error)
@@ -78,11 +91,7 @@ class Sources:
             each.stack[:] = [frame for frame in each.stack if not frame.filename.startswith(_OURS)]
             linked = (each.__cause__, each.__context__, *(getattr(each, "exceptions", None) or ()))
             pending.extend(other for other in linked if other is not None)
-        text = "".join(report.format()).rstrip()
-        if (excess := len(text) - _MAX_ERROR_CHARS) > 0:
-            half = _MAX_ERROR_CHARS // 2
-            text = f"{text[:half]}\n[{excess} characters cut]\n{text[-half:]}"
-        return printable(text)
+        return "".join(report.format()).rstrip()
 
 
 def _parse(code: str, filename: str) -> ast.Module:

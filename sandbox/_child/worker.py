@@ -160,11 +160,12 @@ class Worker:
         return done
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
-        text = self._sources.explain(error)
-        if limit := denials.limit(error):
-            passed = f"The cell passed {limit} ({self._options[limit]})."
-            return {**_limit(f"{passed}\n{text}"), "limit": limit}
-        hint = denials.hint(error, self._options)
+        text, hint = self._sources.explain(error), None
+        with contextlib.suppress(Exception):  # The cell may have put anything in the error.
+            if limit := denials.limit(error):
+                passed = f"The cell passed {limit} ({self._options[limit]})."
+                return {**_limit(f"{passed}\n{text}"), "limit": limit}
+            hint = denials.hint(error, self._options)
         return {"status": "error", "error": printable(f"{text}\n{hint}") if hint else text}
 
     def _tidy(self) -> None:

@@ -62,6 +62,22 @@ async def test_a_traceback_has_the_cells_lines_and_none_of_ours(run, ending):
     assert error.endswith("\nCallError: ValueError: out of stock")
 
 
+@pytest.mark.parametrize(
+    ("code", "last_line"),
+    [
+        ("import missing", "ModuleNotFoundError: No module named 'missing'"),
+        ("class Odd(Exception):\n    __getattr__ = {}.__getitem__\nraise Odd('why')", "Odd: why"),
+        ("raise PermissionError(13, 'no', 'a\\0b')", "PermissionError: [Errno 13] no"),
+        ("raise OSError([], 'no')", "OSError: [Errno []] no"),
+    ],
+)
+async def test_an_error_that_is_hard_to_describe_costs_no_variables(run, code, last_line):
+    result = await cell(run, f"import sys; sys.path.append('/'); x = 1\n{code}")
+    assert (result.status, result.state) == ("error", "kept")
+    assert last_line in result.error and code.splitlines()[-1] in result.error
+    assert await value(run, "x") == 1
+
+
 @pytest.mark.parametrize("line", ["x = = 2", "return 2"])
 async def test_a_syntax_error_shows_its_own_line_and_nothing_else(run, line):
     await cell(run, "print('before')")

@@ -46,7 +46,7 @@ ESCAPES = [
     "socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'x', datagrams)",
     "os.kill(pid, signal.SIGCONT)",
     "os.killpg(pid, signal.SIGCONT)",
-    "signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGCONT)",
+    "checked(libc.syscall(424, libc.syscall(434, pid, 0), signal.SIGCONT, None, 0))",  # By pidfd.
     "os.kill(os.getppid(), 0)",
     "open(f'/proc/{pid}/environ').read()",
     "open(f'/proc/{pid}/cmdline').read()",

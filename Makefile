@@ -11,7 +11,7 @@ demo: $(VENV)/cellbus.stamp
 	$(BIN)/cellbus run examples/demo.py $(ARGS)
 
 test: $(VENV)/cellbus.stamp $(DEV)
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from support import Tick, toolbox
 
 
 def test_a_host_with_no_loop_can_call_watch_and_cancel(anyio_backend):
-    threads = threading.active_count()
+    before = set(threading.enumerate())
     with blocking.open_kernel(cells(), backend=anyio_backend) as kernel:
         kernel.load(toolbox)
         with kernel.events(Tick) as events:
@@ -23,7 +23,11 @@ def test_a_host_with_no_loop_can_call_watch_and_cancel(anyio_backend):
             with pytest.raises(CallCancelled):
                 handle.result()
             assert kernel.get_run(run.id).call(RunCell(code="tools.echo(value=x)")).value == 2
-    assert anyio_backend == "trio" or threading.active_count() <= threads  # trio caches threads.
+    if anyio_backend == "asyncio":  # trio caches threads.
+        for thread in set(threading.enumerate()) - before:
+            if thread.name == "AnyIO worker thread":  # anyio tells these to end, and doesn't wait.
+                thread.join(20)
+            assert not thread.is_alive()
 
 
 def test_the_bodys_exception_comes_out_as_it_is(anyio_backend):

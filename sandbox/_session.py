@@ -92,7 +92,8 @@ class Session:
         self, supervisor: Supervisor, worker: Worker, timeout_s: float
     ) -> Ready | None:
         with anyio.move_on_after(timeout_s), contextlib.suppress(ProtocolError):
-            if isinstance(ready := await worker.receive(), Ready) and ready.after <= self._finished:
+            # A cell may have ended, and left its twin, after the host gave up on it.
+            if isinstance(ready := await worker.receive(), Ready) and ready.after <= self.cells:
                 worker.is_ready, worker.promised = True, ready.after
                 return ready
         await supervisor.kill(worker)

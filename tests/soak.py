@@ -99,7 +99,10 @@ class Runner:
     async def go(self, count):
         faults = [self.cancel, self.time_limit, self.deadline, self.kill, self.c_call]
         faults += [self.unload, self.stall, self.break_stream]
-        await self.probe(None, None)
+        for _ in range(
+            2
+        ):  # Once the second has run, the first has left a checkpoint to go back to.
+            await self.probe(None, None)
         for fault in self.chance.choices(faults, k=count):
             self.world.faults[fault.__name__] += 1
             with anyio.fail_after(PATIENCE_S):
@@ -125,8 +128,10 @@ class Runner:
 
     def note(self, result, order):
         assert result.state != "lost", result
-        before = self.marks[max(self.marks) if result.state == "kept" else result.restored_to]
-        was_undone = any(each.startswith(("The worker", "The cell")) for each in result.lost)
+        is_whole = result.state == "kept" or result.restored_to == result.number
+        before = self.marks[max(self.marks) if is_whole else result.restored_to]
+        was_killed = any(each.startswith(("The worker", "The cell")) for each in result.lost)
+        was_undone = was_killed and not is_whole
         ran = [[*each, order] for each in before]
         is_sure = "go" in result.stdout  # Otherwise it was stopped on one side or the other.
         self.marks[result.number] = (

@@ -62,7 +62,7 @@ class Past:
             self._size += step.size
             if self._size > MAX_BYTES:
                 self.inexact = f"its cells and their calls' replies passed {MAX_BYTES} bytes"
-        elif setback is None:
+        elif setback is None or setback.after_cell == step.number:
             self.inexact = self.inexact or f"cell {step.number} was stopped halfway"
         if self.inexact is not None:
             self.steps, self._size = [], 0

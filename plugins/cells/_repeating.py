@@ -36,7 +36,8 @@ async def repeat(
             recorded.note_inexact(
                 f"{session} is inexact: cell {was.number} was stopped, so it is not run."
             )
-            seat.skip(was.number, encode(request.context), exact=was.state != "kept")
+            was_undone = was.state != "kept" and was.restored_to != was.number
+            seat.skip(was.number, encode(request.context), exact=was_undone)
         await _echo(was, request.session, ctx)
         return was
     if seat.inexact:

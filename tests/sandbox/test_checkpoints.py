@@ -1,11 +1,12 @@
 import os
 import random
 import signal
+from pathlib import Path
 
 import anyio
 import pytest
 
-from cellbus import CallCancelled, CallFailed, RunCell, SessionRestored
+from cellbus import CallCancelled, CallFailed, Emitted, RunCell, SessionRestored
 
 from support import cell, cell_run, descendants, eventually, exists, history, is_running, value
 
@@ -164,3 +165,26 @@ async def test_a_cell_that_closes_its_output_harms_neither_the_next_nor_the_twin
     await value(run, "import os; x = 1; os.close(0); os.close(1)")
     assert (await cell(run, DIE)).state == "restored"
     assert (await cell(run, "print(x)")).stdout == "1\n"
+
+
+async def test_a_cell_that_ends_between_the_grace_and_the_kill_loses_no_variables():
+    async with cell_run(grace_s=0.05) as run:
+        supervisor, worker = await value(run, "import os, time; x = 1; [os.getppid(), os.getpid()]")
+        code = "try: emit('go'); time.sleep(60)\nfinally: time.sleep(0.5); x = 2"
+        async with run.events(Emitted) as events:
+            handle = run.start(RunCell(code=code))
+            await anext(events)
+        before = set(descendants(supervisor))
+        os.kill(supervisor, signal.SIGSTOP)  # As on a busy machine, it is slow to kill.
+        try:
+            handle.cancel()
+            children = Path(f"/proc/{worker}/task/{worker}/children")
+            await eventually(
+                lambda: set(descendants(supervisor)) - before and not children.read_text()
+            )
+        finally:
+            os.kill(supervisor, signal.SIGCONT)
+        with pytest.raises(CallCancelled) as stopped:
+            await handle.result()
+        assert (stopped.value.partial.state, stopped.value.partial.restored_to) == ("restored", 2)
+        assert await value(run, "x") == 2

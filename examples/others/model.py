@@ -8,7 +8,8 @@ CELL = """
 import time
 crashed, = tool_call_batched([{"tool": "crash"}])
 tools.file_write(path="greeting.py", content=tools.read_file(path="greeting.py").replace("Hello", "Ahoy"))
-while tools.greet() == "Hello" or isinstance(tool_call_batched([{"tool": "click_version"}])[0], CallError):
+# A call fails while its plugin restarts, and is cancelled if a reload finds it in flight.
+while tool_call_batched([{"tool": "greet"}, {"tool": "click_version"}]) != ["Ahoy", "7.1.2"]:
     time.sleep(0.05)
 [crashed.status, tools.greet(), tools.click_version(), tools.sums_add(a=1, b=2)]"""
 

@@ -41,6 +41,11 @@ def failure_of(error: BaseException) -> dict[str, str]:
     return {"error": describe(error), "status": status}
 
 
+def answer_of(error: CallError) -> dict[str, str]:
+    """The error of a call that the host made for a handler, as `AfarContext.call` reads it."""
+    return {"error": str(error), "status": error.status}
+
+
 def error_of(status: object, message: str) -> CallError:
     return _KEPT.get(str(status), CallFailed)(message)
 

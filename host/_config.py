@@ -126,6 +126,10 @@ class Config(Message):
     toolkits: dict[str, Table] = Field(default_factory=dict)
 
     @property
+    def has_cells(self) -> bool:
+        return bool(self.cells.get("enabled", True)) and os.environ.get("CELLBUS_CELLS") != "0"
+
+    @property
     def journal_path(self) -> Path | None:
         """By default one for each workspace, in the user's state directory."""
         if self.journal is not None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,7 +68,7 @@ def _standard(config: Config, fire: bool) -> Iterator[Plugin]:
         yield remote(**config.remote)
     if "files" in on:
         yield files(**tables["files"] | here)
-    if "cells" in on and os.environ.get("CELLBUS_CELLS") != "0":
+    if config.has_cells:
         yield from (cells(**tables["cells"]), scripts())
     if "shell" in on:
         yield shell(**grants | tables["shell"] | here)

@@ -3,15 +3,7 @@
 import sys
 from typing import Any, TextIO
 
-from cellbus.bus import (
-    CallFinished,
-    CallStarted,
-    Envelope,
-    Event,
-    EventsMissed,
-    dumps,
-    encode,
-)
+from cellbus.bus import CallFinished, CallStarted, Envelope, Event, EventsMissed, dumps, encode
 from cellbus.plugins.contracts import (
     AgentReply,
     CellFailed,

@@ -1,6 +1,5 @@
 """`cellbus worker`, and what `cellbus doctor` says of workers."""
 
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -53,10 +52,10 @@ def serve_hosts(
     with inputs.one_line_errors():
         config = inputs.configure(**flags)
         settings, table = _settings(config), dict(config.cells)
-        has_cells = table.pop("enabled", True) and os.environ.get("CELLBUS_CELLS") != "0"
-        limits: Any = cells(**table).settings if has_cells else None
+        table.pop("enabled", None)
+        limits: Any = cells(**table).settings if config.has_cells else None
         own = inputs.load_plugins(plugins, config, watch=False)
-        if not (has_cells or own):
+        if not (config.has_cells or own):
             raise inputs.BadInput(
                 "Cells are turned off and there is no --plugin: nothing to serve."
             )

@@ -28,7 +28,7 @@ from cellbus.kernel import (
 from cellbus.plugins.contracts import CallTool
 from cellbus.sandbox import Cell, Onlooker, Options, Pool, SandboxError, Turn, open_pool
 
-from .._afar import KERNELS_OWN, event_of, request_of
+from .._afar import KERNELS_OWN, answer_of, event_of, request_of
 from .._classes import classes_named
 from .._config import Grants
 from .link import Link
@@ -189,7 +189,7 @@ class _Proxy:
                 raise Denied(refusal)
             return {"reply": await ctx.call(request, timeout_s=asked["timeout_s"])}
         except CallError as error:
-            return {"error": str(error), "status": error.status}
+            return answer_of(error)
 
     def _greet(self, link: Link, manifest: _Manifest) -> None:
         offered, log = Plugin(self.name), logging.getLogger("cellbus")

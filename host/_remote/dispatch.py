@@ -12,6 +12,7 @@ import attrs
 from cellbus.bus import Signal, dumps
 from cellbus.kernel import CallFailed, LimitExceeded
 
+from .._afar import answer_of
 from .lines import Line
 from .station import EXPIRY_S, Station, list_workers, log
 from .wire import VERSION, Announcement, Catalogue, Note, Op, RemoteSettings, new_id, pack, unpack
@@ -77,7 +78,7 @@ class Ticket:
                 try:
                     self.send("answer", [id, await answer(question)])
                 except LimitExceeded as error:
-                    self.send("answer", [id, {"error": str(error), "status": error.status}])
+                    self.send("answer", [id, answer_of(error)])
             del scopes[id]
 
         async with anyio.create_task_group() as tasks:

@@ -11,7 +11,7 @@ from cellbus.kernel._registry import Route
 from cellbus.kernel._threads import Threads
 from cellbus.plugins.contracts import CallTool, QueryModel
 
-from .._afar import KERNELS_OWN, error_of, event_of, failure_of, request_of
+from .._afar import KERNELS_OWN, answer_of, error_of, event_of, failure_of, request_of
 from .._classes import classes_named
 from .dispatch import Dispatcher
 from .wire import Catalogue, Offer
@@ -119,6 +119,6 @@ class _Attempt:
                     return {"reply": encode(reply)}
             raise Denied("A worker may not ask for that.")
         except CallError as error:
-            return {"error": str(error), "status": error.status}
+            return answer_of(error)
         except (TypeError, ValueError) as error:
             return failure_of(error)

@@ -1,0 +1,81 @@
+"""Runs that an earlier release recorded are shown, replayed and resumed by this one."""
+
+import shutil
+
+import pytest
+
+import cellbus
+from cellbus import recordings
+from cellbus.testing import ScriptedModel, use
+
+from support import ROOT, command, results
+
+pytestmark = pytest.mark.anyio
+
+ANSWER = "The baker got 12, and its square is 144."
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda name: shutil.copy(ROOT / "tests/data/formats/1" / name, tmp_path)
+
+
+def bank(paid):
+    plugin = cellbus.Plugin("bank")
+
+    @cellbus.tool(plugin)
+    async def pay(to: str, amount: int) -> str:
+        paid.append((to, amount))
+        return f"paid {to}"
+
+    return plugin
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("agent.db", ["agent run_code", "cell main", "to='baker', amount=12", ANSWER]),
+        ("killed.db", ["crashed", "to='baker', amount=12", "to='grocer', amount=24"]),
+    ],
+)
+def test_it_is_shown(stored, name, expected):
+    shown = command("show", "last", "--journal", stored(name))
+    assert (shown.returncode, [each for each in expected if each not in shown.stdout]) == (0, [])
+
+
+async def test_an_agents_run_with_a_cell_and_a_subagent_replays(stored):
+    outcome = await recordings.replay("last", journal=stored("agent.db"))
+    assert (outcome.status, outcome.error, outcome.inexact) == ("ok", None, ())
+    assert outcome.result.text == ANSWER
+
+
+async def test_an_agents_run_goes_on_with_its_variables_and_files(stored):
+    paid, journal = [], stored("agent.db")
+    model = ScriptedModel(use("run_cell", code="[prices, open('note.txt').read()]"), "Here.")
+
+    async def ask_more(run, result):
+        return await run.call(cellbus.AskAgent(prompt="What did they cost?"))
+
+    outcome = await recordings.resume("last", bank(paid), model, then=ask_more, journal=journal)
+    assert (outcome.status, outcome.result.text, paid) == ("ok", "Here.", [])
+    assert '[[3, 4, 5], "kept"]' in results(model)[-1]
+    again = await recordings.replay("last", journal=journal)
+    assert (again.status, again.result.text) == ("ok", "Here.")
+
+
+async def test_a_run_that_was_killed_during_a_write_replays_up_to_there(stored):
+    outcome = await recordings.replay("last", journal=stored("killed.db"))
+    assert (outcome.status, outcome.divergence, outcome.inexact) == ("crashed", None, ())
+
+
+async def test_a_run_that_was_killed_during_a_write_resumes_once_that_is_decided(stored):
+    paid, options = [], {"journal": stored("killed.db"), "autonomy": "full"}
+    model = ScriptedModel("Both are paid.")
+    with pytest.raises(cellbus.CallUncertain, match="grocer") as undecided:
+        await recordings.resume("last", bank(paid), model, **options)
+    decision = {undecided.value.call_id: "retry"}
+    outcome = await recordings.resume("last", bank(paid), model, uncertain=decision, **options)
+    assert (outcome.status, outcome.result.text) == ("ok", "Both are paid.")
+    assert (paid, "paid grocer" in results(model)[-1]) == ([("grocer", 24)], True)
+    assert (await recordings.replay("last", **options)).status == "ok"

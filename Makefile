@@ -5,7 +5,7 @@ SOURCES := $(shell find bus docs host kernel plugins sandbox -type f -not -path 
 DEV := $(VENV)/dev.stamp
 PEERS := $(patsubst benchmarks/peer_%.py,$(VENV)/peers/%/stamp,$(wildcard benchmarks/peer_*.py))
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test test-libraries lint bench soak
 
 demo: $(VENV)/cellbus.stamp
 	$(BIN)/cellbus run examples/demo.py $(ARGS)
@@ -13,13 +13,16 @@ demo: $(VENV)/cellbus.stamp
 test: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
+test-libraries: $(VENV)/cellbus.stamp $(DEV) $(VENV)/libraries.stamp
+	$(BIN)/pytest -n 2 --dist worksteal -o addopts=--import-mode=importlib tests/libraries $(ARGS)
+
 lint: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/cellbus.stamp $(DEV) $(PEERS) $(VENV)/peers/cellbus/stamp
+bench: $(VENV)/cellbus.stamp $(DEV) $(VENV)/libraries.stamp $(PEERS) $(VENV)/peers/cellbus/stamp
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 soak: $(VENV)/cellbus.stamp $(DEV)

@@ -3,19 +3,26 @@
 Names outside `__all__` are for the kernel and the host, and may change.
 """
 
+from ._blobs import Blob, RunFiles
+from ._blobs import BlobStore as BlobStore
 from ._bus import Bus as Bus
 from ._bus import Feed as Feed
 from ._codec import decode, encode
 from ._codec import digest as digest
-from ._codec import dumps as dumps
+from ._codec import refer as refer
 from ._codec import stated as stated
 from ._database import Entry as Entry
 from ._database import JournalError
 from ._exports import export_lines as export_lines
 from ._journal import Journal as Journal
 from ._journal import as_envelope as as_envelope
+from ._json import Finder as Finder
+from ._json import Reference as Reference
+from ._json import dumps as dumps
+from ._large import is_large, json_pieces
 from ._mailbox import Mailbox as Mailbox
 from ._mailbox import Signal as Signal
+from ._messages import RELEASE as RELEASE
 from ._messages import (
     CallFinished,
     CallStarted,
@@ -38,9 +45,11 @@ from ._records import CallRecord, RunRecord, read_journal
 from ._records import Records as Records
 from ._sharing import Sharer as Sharer
 from ._sharing import restore as restore
+from ._tables import Table
 from ._writer import Writer as Writer
 
 __all__ = [
+    "Blob",
     "CallFinished",
     "CallRecord",
     "CallStarted",
@@ -50,13 +59,17 @@ __all__ = [
     "EventsMissed",
     "JournalError",
     "Message",
+    "RunFiles",
     "RunFinished",
     "RunRecord",
     "RunResumed",
     "RunStarted",
     "SubscriberFailed",
+    "Table",
     "UnknownEvent",
     "decode",
     "encode",
+    "is_large",
+    "json_pieces",
     "read_journal",
 ]

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,7 @@ _MIGRATIONS = (
         )""",
         "CREATE INDEX entries_by_run ON entries (run_id, seq) WHERE run_id IS NOT NULL",
     ),
+    (),  # The tables stay. Entries may now refer to blobs, which an earlier release can't read.
 )
 FORMAT_VERSION = len(_MIGRATIONS)
 
@@ -89,7 +90,7 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
                 if size <= _CHECK_UP_TO_BYTES:
                     _check(db, path)
                 _prepare(db, path)
-            elif version < FORMAT_VERSION:
+            elif not version:
                 raise JournalError(f"The journal {path} holds no runs yet.")
         except BaseException:
             db.close()
@@ -142,6 +143,16 @@ def in_memory() -> sqlite3.Connection:
     db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
     _prepare(db, Path())
     return db
+
+
+def fill_last_entry(db: sqlite3.Connection, column: str, pieces: Iterable[str]) -> None:
+    """SQLite joins the pieces. Handing it one long text would hold the GIL while that is copied."""
+    (row,) = db.execute("SELECT max(rowid) FROM entries").fetchone()
+    db.execute("CREATE TEMP TABLE IF NOT EXISTS pieces (text TEXT)")
+    db.executemany("INSERT INTO pieces VALUES (?)", zip(pieces))
+    whole = "SELECT group_concat(text, '') FROM (SELECT text FROM pieces ORDER BY rowid)"
+    db.execute(f"UPDATE entries SET {column} = ({whole}) WHERE rowid = ?", (row,))
+    db.execute("DELETE FROM pieces")
 
 
 def insert(db: sqlite3.Connection, entries: list[Entry], writer: str) -> None:

@@ -12,18 +12,21 @@ from typing import Any, Self, TypeVar
 import anyio
 import anyio.to_thread
 
-from ._codec import decode, dumps, message_json
+from ._codec import decode, encode, flat_json
 from ._database import Entry, JournalError, explained
+from ._json import dumps
+from ._large import is_large
 from ._mailbox import Signal
 from ._messages import Envelope, Event, UnknownEvent
 from ._records import DISPATCHED
-from ._writer import Writer
+from ._writer import LargeEntry, Writer
 
 T = TypeVar("T")
 
 _GATHER_S = 0.02  # How long an entry may wait for company, if no one is waiting for it.
 _MAX_PENDING_BYTES = 4 << 20
 _ROW_BYTES = 200
+_LARGE_ROW_BYTES = _MAX_PENDING_BYTES // 8  # Its size isn't known yet. This bounds how many wait.
 _PAGE = 1000
 
 
@@ -34,9 +37,9 @@ class Journal:
 
     def __init__(self, writer: Writer) -> None:
         self.failure: str | None = None
-        self.path, self._writer = writer.real_path, writer
+        self.path, self.blobs, self._writer = writer.real_path, writer.blobs, writer
         self._thread = anyio.CapacityLimiter(1)
-        self._pending: list[Entry] = []
+        self._pending: list[Entry | LargeEntry] = []
         self._pending_bytes = self._added = self._committed = 0
         self._classes: dict[str, type[Event]] = {}
         self._arrived, self._wanted, self._progressed = Signal(), Signal(), Signal()
@@ -51,17 +54,23 @@ class Journal:
         seq, when, run_id, call_id, event, _ = envelope
         name = event.__type_name__
         self._classes[name] = type(event)
-        data = message_json(event)
-        extra = None if detail is None else dumps(detail)
-        self._add(tuple.__new__(Entry, (run_id, seq, when, call_id, name, data, extra)))
+        large: dict[str, Any] = {}
+        if (data := flat_json(event)) is None:
+            data = _json_unless_large("data", encode(event, keep=bytes), large)
+        extra = None if detail is None else _json_unless_large("detail", detail, large)
+        entry: Entry = tuple.__new__(Entry, (run_id, seq, when, call_id, name, data, extra))
+        if large:
+            self._add(LargeEntry(entry, large), _LARGE_ROW_BYTES)
+        else:
+            self._add(entry, _ROW_BYTES + len(data) + len(extra or ""))
 
     def add_dispatch(self, run_id: str, seq: int, call_id: str) -> None:
-        self._add(Entry(run_id, seq, time.time(), call_id, DISPATCHED, "{}", "{}"))
+        self._add(Entry(run_id, seq, time.time(), call_id, DISPATCHED, "{}", "{}"), _ROW_BYTES)
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: Entry | LargeEntry, size: int) -> None:
         if self.failure is None:
             self._pending.append(entry)
-            self._pending_bytes += _ROW_BYTES + len(entry.data) + len(entry.detail or "")
+            self._pending_bytes += size
             self._added += 1
             self._arrived.notify()
 
@@ -136,6 +145,13 @@ class Journal:
 
         await self.flush()
         return await self._in_thread(read)
+
+
+def _json_unless_large(column: str, data: Any, large: dict[str, Any]) -> str:
+    if not is_large(data):
+        return dumps(data)
+    large[column] = data
+    return '{"tags":{}}' if column == "data" else "{}"  # Until the writer has filled it in.
 
 
 def as_envelope(entry: Entry, classes: Mapping[str, type[Event]]) -> Envelope[Event]:

@@ -7,7 +7,12 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from ._codec import dumps, encode
+from ._codec import encode
+from ._json import dumps
+
+# Each part of a run records which release wrote it, since our prompts differ between releases.
+RELEASE = "0.2.0"
+FIRST_RELEASE = "0.1.0"  # It recorded none.
 
 
 class Message(BaseModel):

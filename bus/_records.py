@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import itertools
 import json
 import math
@@ -13,9 +14,12 @@ from typing import Any
 
 import attrs
 
+from ._blobs import Blob, BlobStore, checked
+from ._codec import decode, digest
 from ._database import Entry, JournalError, connect, explained
 from ._exports import is_export, load_export
-from ._messages import NO_TAGS
+from ._json import LARGE_BYTES, Finder, dumps, loads, refers_to_blobs
+from ._messages import FIRST_RELEASE, NO_TAGS
 from ._sharing import restore
 
 DISPATCHED = "call.dispatched"
@@ -60,6 +64,7 @@ class CallRecord:
     end_seq: int = 0
     stopped_by: str | None = None  # "self": its own flag, handle or deadline. Or "caller".
     recovered: bool = False  # Its end was written after a crash.
+    release: str = FIRST_RELEASE  # Of the cellbus that first made it.
 
 
 def lease_path(journal: Path, writer: str) -> Path:
@@ -87,6 +92,28 @@ class Records:
 
     path: Path
     db: sqlite3.Connection
+    find_blob: Finder
+
+    def parse(self, text: str, *, lazy: bool = False) -> Any:
+        """An entry's data or detail. If `lazy`, large bytes are read only when they are decoded."""
+        return loads(text, self.find_blob, inline=not lazy)
+
+    def checking_blobs(self) -> "Records":
+        """The same, but a blob that is missing or damaged is an error as soon as it is met."""
+        find = functools.cache(lambda digest, size: checked(self.find_blob(digest, size)))
+        return attrs.evolve(self, find_blob=find)
+
+    def blobs_in(self, entries: Iterable[Entry]) -> set[Blob]:
+        found: set[Blob] = set()
+
+        def note(digest: str, size: int) -> Blob:
+            found.add(blob := self.find_blob(digest, size))
+            return blob
+
+        for entry in entries:
+            for text in filter(refers_to_blobs, (entry.data, entry.detail or "")):
+                loads(text, note, inline=False)
+        return found
 
     def runs(
         self,
@@ -138,7 +165,12 @@ class Records:
             yield from map(Entry._make, rows)
 
     def events(self, run_id: str, *, after: int = 0) -> Iterator[Entry]:
-        return (each for each in self.entries(run_id, after=after) if each.type != DISPATCHED)
+        """Their data is whole: it has its large bytes, as when it was published."""
+        for entry in self.entries(run_id, after=after):
+            if refers_to_blobs(entry.data):
+                yield entry._replace(data=dumps(self.parse(entry.data)))
+            elif entry.type != DISPATCHED:
+                yield entry
 
     def first_call(self, run_id: str) -> dict[str, Any]:
         """The fields of the run's first `CallStarted`, if it has one."""
@@ -155,9 +187,12 @@ class Records:
         first = next(self.entries(run_id))
         return dict(json.loads(first.data) | json.loads(first.detail or "{}"))
 
-    def calls(self, run_id: str) -> dict[str, CallRecord]:
-        """A run's calls by id, in the order in which they first started."""
-        return self._calls(self.entries(run_id))
+    def calls(self, run_id: str, *, lazy: bool = False) -> dict[str, CallRecord]:
+        """A run's calls by id, in the order in which they first started.
+
+        If `lazy`, large bytes stay on disk until `decode` reads them.
+        """
+        return self._calls(self.entries(run_id), lazy)
 
     def call(self, run_id: str, wanted: str) -> CallRecord:
         """The call with this id or unique prefix."""
@@ -183,22 +218,28 @@ class Records:
             alike = f"{starts} AND json_extract(detail, '$.request_type') = :type"
             rows = self.db.execute(query.format(alike), names | {"type": detail["request_type"]})
             own = [*map(Entry._make, rows)]
-        return self._calls(own)[found[0]]
+        return self._calls(own, lazy=False)[found[0]]
 
-    def _calls(self, entries: Iterable[Entry]) -> dict[str, CallRecord]:
+    def _calls(self, entries: Iterable[Entry], lazy: bool) -> dict[str, CallRecord]:
         calls: dict[str, CallRecord] = {}
         requests: dict[str, Any] = {}
+        release = FIRST_RELEASE
         for entry in entries:
-            if entry.call_id is None or entry.detail is None:
+            if entry.detail is None:
                 continue  # Only the door writes a detail, so no plugin's event passes for a call.
             try:
-                data, detail = json.loads(entry.data), json.loads(entry.detail)
-                if entry.type == "call.started":
+                data, detail = json.loads(entry.data), self.parse(entry.detail, lazy=lazy)
+                if entry.call_id is None:
+                    release = detail.get("release", FIRST_RELEASE)
+                elif entry.type == "call.started":
                     restore(detail, requests, entry.call_id)
+                    if release == FIRST_RELEASE and len(entry.detail) > LARGE_BYTES:
+                        _renew_digest(detail)
                     call = CallRecord(**data, **detail, started=entry.time, start_seq=entry.seq)
+                    call.release = release
                     if (first := calls.get(entry.call_id)) is not None:  # It was resumed.
                         call.started, call.start_seq = first.started, first.start_seq
-                        call.dispatched = first.dispatched
+                        call.dispatched, call.release = first.dispatched, first.release
                     calls[entry.call_id] = call
                 elif entry.type == DISPATCHED:
                     calls[entry.call_id].dispatched = True
@@ -215,11 +256,21 @@ class Records:
         return calls
 
 
+def _renew_digest(detail: dict[str, Any]) -> None:
+    """The first release hashed the base64 of large bytes, where later ones hash their reference."""
+    if '"$bytes":' in dumps(detail["request"]) and "changes" not in detail:
+        prefix = "guard " if detail.get("by_guard") else ""
+        detail["digest"] = prefix + digest(detail["request_type"], decode(detail["request"]))
+
+
 @contextlib.contextmanager
 def read_journal(path: str | os.PathLike[str]) -> Iterator[Records]:
     """Open a journal or an export for reading, also while others write to it. This blocks."""
     path = Path(path)
     with explained(path):
-        db = load_export(path) if is_export(path) else connect(path, write=False)
+        if is_export(path):
+            db, find_blob = load_export(path)
+        else:
+            db, find_blob = connect(path, write=False), BlobStore(path).find
         with contextlib.closing(db):
-            yield Records(path, db)
+            yield Records(path, db, find_blob)

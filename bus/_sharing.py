@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from ._codec import dumps
+from ._json import dumps
 
 _MIN_TEXT = 256
 _REMEMBERED = 512

@@ -2,32 +2,70 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ._codec import dumps, encode
-from ._database import Entry, JournalError, connect, explained, insert, transaction
+from . import _blobs
+from ._blobs import Blob, BlobStore
+from ._codec import encode
+from ._database import Entry, JournalError, connect, explained, fill_last_entry, insert, transaction
+from ._json import Reference, dumps
+from ._large import json_pieces
 from ._messages import CallFinished, Event, RunFinished
 from ._records import Records, is_alive, lease_path
+
+
+class LargeEntry(NamedTuple):
+    """An entry whose JSON is left for the writer's thread."""
+
+    entry: Entry
+    columns: dict[str, Any]  # Encoded data, which may hold raw bytes, in the place of its text.
 
 
 class Writer:
     def __init__(self, path: Path) -> None:
         self._path, self._id = path, os.urandom(6).hex()
         self.real_path = path.resolve()
+        self.blobs = BlobStore(path)
         with contextlib.ExitStack() as stack, explained(path):
             self._db = stack.enter_context(contextlib.closing(connect(path, write=True)))
             lease = lease_path(path, self._id)
             fcntl.flock(stack.enter_context(lease.open("wb")), fcntl.LOCK_EX)
             stack.callback(lease.unlink, missing_ok=True)
-            self.records = Records(path, self._db)
+            self.records = Records(path, self._db, self.blobs.find)
             self._recover()
             self.close = stack.pop_all().close
 
-    def write(self, entries: list[Entry]) -> None:
+    def write(self, entries: Sequence[Entry | LargeEntry]) -> None:
         """Commit these entries, durably, all or none."""
         with explained(self._path), transaction(self._db):
-            insert(self._db, entries, self._id)
+            for kind, group in itertools.groupby(entries, type):
+                some: list[Any] = list(group)
+                if kind is Entry:
+                    insert(self._db, some, self._id)
+                    continue
+                for each in some:
+                    self._insert_large(each)
+
+    def _insert_large(self, large: LargeEntry) -> None:
+        def keep(value: bytes | Reference) -> Reference:
+            blob = value.blob if isinstance(value, Reference) else _blobs.in_memory(value)
+            self.blobs.make_durable(large.entry.run_id, blob)
+            return Reference(blob)
+
+        insert(self._db, [large.entry], self._id)
+        for column, data in large.columns.items():
+            fill_last_entry(self._db, column, json_pieces(data, keep))
+
+    def adopt(self, run_id: str, entries: list[Entry], blobs: Iterable[Blob]) -> None:
+        """Add a run that was copied from another, with the blobs that it refers to."""
+        with explained(self._path):
+            for blob in blobs:
+                self.blobs.make_durable(run_id, blob)
+        self.write(entries)
 
     def claim(self, run_id: str, last_seq: int) -> None:
         """Become the one writer of a run that is as it was when it was read."""
@@ -50,6 +88,7 @@ class Writer:
             gone = [id for id in run_ids if self._db.execute(query, (id,)).rowcount]
             self._db.executemany("DELETE FROM entries WHERE run_id = ?", zip(gone))
         with explained(self._path):
+            self.blobs.prune(gone)
             self._db.execute("VACUUM")
         return gone
 
@@ -67,7 +106,7 @@ class Writer:
             "SELECT max(seq), time FROM entries WHERE run_id = ?", (run_id,)
         ).fetchone()
         ends: list[tuple[str | None, Event]] = []
-        for call in reversed(self.records.calls(run_id).values()):
+        for call in reversed(self.records.calls(run_id, lazy=True).values()):
             if call.status == "running":
                 end = CallFinished(
                     call_id=call.call_id,

@@ -21,6 +21,7 @@ __all__ = [
     "CallTool",
     "CallUncertain",
     "CancelFlag",
+    "CellDisplayed",
     "CellFailed",
     "CellPrinted",
     "CellResult",
@@ -58,6 +59,7 @@ __all__ = [
     "TextStreamed",
     "ThreadAbandoned",
     "ToolUse",
+    "WriteCellFile",
     "open_host",
     "open_kernel",
     "tool",
@@ -102,6 +104,7 @@ if TYPE_CHECKING:
         AskAgent,
         AskUser,
         CallTool,
+        CellDisplayed,
         CellFailed,
         CellPrinted,
         CellResult,
@@ -120,6 +123,7 @@ if TYPE_CHECKING:
         SessionRestored,
         TextStreamed,
         ToolUse,
+        WriteCellFile,
         tool,
     )
 

@@ -28,7 +28,7 @@ STANDARD_TABLES = ("agents", "approvals", "models", "plans", "remote", "wallet",
 _NO_KEYS = {
     "agents": {"definitions"},
     "approvals": {"autonomy"},
-    "cells": {"had_grants", "head_start"},
+    "cells": {"had_grants", "head_start", "installs_any", "recorded_packages"},
     "files": {"workspace"},
     "memory": {"folder", "manual", "workspace"},
     "models": {"default", "providers"},
@@ -52,7 +52,7 @@ _ENVIRONMENT = {
 }
 # All that a workspace may set until it is trusted. The rest could widen permissions.
 _HARMLESS = {
-    "cells": ("limit_s", "grace_s", "idle_s", "checkpoint", "max_"),
+    "cells": ("limit_s", "grace_s", "idle_s", "checkpoint", "save", "max_"),
     "agents": ("max_",),
     "files": ("max_", "search_limit_s"),
 }

@@ -1,6 +1,5 @@
 """Writing a run to one file, without its secrets. All of this blocks."""
 
-import contextlib
 import json
 import os
 import re
@@ -8,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from cellbus.bus import Entry, JournalError, Records, export_lines
-from cellbus.bus._database import in_memory, insert
+from cellbus.bus import Entry, JournalError, export_lines
 
-from ._sources import Source, rewritten
+from ._sources import Copy, Source, rewritten
 
 _MARK = "[redacted]"
 _SECRET_NAME = re.compile(
@@ -44,25 +42,27 @@ def test_run_{id}_replays():
 
 def write(source: Source, to: Path, format: str) -> None:
     id = source.run.id
-    entries = rewritten(
-        source.records.entries(id), id, scrub=Scrubber(source.records.entries(id)).scrub
-    )
+    scrub = Scrubber(source.records.entries(id)).scrub
+    copy = Copy.of(rewritten(source, id, scrub=scrub), source)
+    text: Iterable[str] = export_lines(id, copy.entries, copy.blobs)
     if format == "html":
         from ._viewer import standalone_page
 
-        with contextlib.closing(in_memory()) as db:
-            insert(db, list(entries), writer="")
-            text: Iterable[str] = [standalone_page(Records(source.records.path, db), id)]
+        with copy.as_records(source.records.path) as records:
+            text = [standalone_page(records, id)]
     elif format == "pytest":
-        lines = "".join(f"    {line.rstrip()!r},\n" for line in export_lines(id, entries))
+        lines = "".join(f"    {line.rstrip()!r},\n" for line in text)
         text = [_TEST.format(id=id, lines=f"[\n{lines}]")]
-    else:
-        text = export_lines(id, entries)
     try:
         with open(
             to, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)
         ) as file:
-            file.writelines(text)
+            try:
+                file.writelines(text)
+                file.flush()
+            except BaseException:
+                to.unlink()
+                raise
     except OSError as error:
         raise JournalError(f"Can't write {to}: {error.strerror}.") from None
 
@@ -89,8 +89,11 @@ class Scrubber:
             return self._secrets.sub(_MARK, data)
         if isinstance(data, list):
             return [self.scrub(each) for each in data]
-        if isinstance(data, dict) and "$bytes" not in data:
-            return {self.scrub(key): self.scrub(each) for key, each in data.items()}
+        if isinstance(data, dict):
+            return {
+                self.scrub(key): each if key == "$bytes" else self.scrub(each)
+                for key, each in data.items()
+            }
         return data
 
 

@@ -11,7 +11,7 @@ import anyio.to_thread
 from cellbus.kernel import Kernel, Plugin, PluginError, open_kernel
 from cellbus.plugins.agents import agents
 from cellbus.plugins.approvals import approvals
-from cellbus.plugins.cells import cells
+from cellbus.plugins.cells import cells, installer
 from cellbus.plugins.clock import clock
 from cellbus.plugins.contracts import CallTool
 from cellbus.plugins.files import files
@@ -69,7 +69,7 @@ def _standard(config: Config, fire: bool) -> Iterator[Plugin]:
     if "files" in on:
         yield files(**tables["files"] | here)
     if config.has_cells:
-        yield from (cells(**tables["cells"]), scripts())
+        yield from (cells(**tables["cells"]), scripts(), installer())
     if "shell" in on:
         yield shell(**grants | tables["shell"] | here)
     if "web" in on:

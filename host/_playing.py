@@ -20,10 +20,18 @@ from cellbus.plugins.agents import agents, from_settings
 from ._config import Config
 from ._host import with_standard
 from ._sources import Past
+from ._wording import AgentsWording
 
 _GRANTS = ("read", "write", "net", "env", "unconfined")
 # A recording is data. It may set limits that shape what cells do, but no grant and no code to load.
-_FROM_THE_RECORDING = ("context", "max_calls_per_cell", "max_batch", "max_concurrent_calls")
+_FROM_THE_RECORDING = (
+    "context",
+    "max_calls_per_cell",
+    "max_batch",
+    "max_concurrent_calls",
+    "max_displays",
+    "max_display_bytes",
+)
 
 Watcher = Callable[[Run], Awaitable[object]]
 
@@ -76,6 +84,8 @@ def plugins_for(
     cells |= config.cells
     if not live:
         cells |= {"write": (), "net": False, "keep_files": None}
+    cells["recorded_packages"] = recorded.get("packages", ())
+    cells["installs_any"] = config.autonomy == "full"
     cells["had_grants"] = any(recorded.get(grant) for grant in _GRANTS)
     models = (
         call.reply
@@ -149,7 +159,11 @@ class Player:
         def can_rerun(record: CallRecord) -> bool:
             return bool({(record.request_type, record.name), (record.request_type, None)} & reruns)
 
-        return Recording(self.past.calls, can_rerun, reopen=live and self.past.run.status != "ok")
+        ours = frozenset(
+            target for (_, target), r in routes if r.plugin.definition.name == "agents"
+        )
+        reopen = live and self.past.run.status != "ok"
+        return Recording(self.past.calls, can_rerun, AgentsWording(ours), reopen=reopen)
 
     def begin(self, recording: Recording, *, live: bool, **options: Any) -> None:
         inputs, id = self.past.inputs, self.past.run.id

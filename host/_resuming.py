@@ -11,8 +11,7 @@ import anyio.to_thread
 import attrs
 from pydantic import ValidationError
 
-from cellbus.bus import CallRecord, Entry, Records, Writer, decode
-from cellbus.bus._database import in_memory, insert
+from cellbus.bus import CallRecord, Writer, decode
 from cellbus.kernel import (
     CallCancelled,
     CallError,
@@ -26,7 +25,7 @@ from cellbus.kernel import (
 
 from ._config import Config
 from ._playing import Outcome, Player, ReplayError, Watcher, plugins_for, watched
-from ._sources import Past
+from ._sources import Copy, Past
 
 Decision = Literal["retry", "fail"] | Supplied
 Uncertain = Mapping[str, Decision] | Callable[[CallRecord], Awaitable[Decision | None]]
@@ -46,7 +45,7 @@ class Going:
     async def on(
         self,
         id: str,
-        new: list[Entry],
+        new: Copy | None,
         uncertain: Uncertain,
         at: CallRecord | None = None,
         result: Supplied | None = None,
@@ -71,7 +70,7 @@ class Going:
             if at is not None and result is not None:
                 decisions[at.call_id] = _checked(result, at, player)
             if new:
-                await journal.with_writer(lambda writer: writer.write(new))
+                await journal.with_writer(lambda writer: writer.adopt(id, new.entries, new.blobs))
             if past.run.status != "running":
                 await journal.with_writer(lambda writer: writer.claim(id, past.last_seq))
             edits = {at.call_id: changes} if at and changes else {}
@@ -116,7 +115,7 @@ class Going:
             return player.outcome("failed", error=str(error))
 
 
-def _read_past(path: Path, id: str, new: list[Entry]) -> Past:
+def _read_past(path: Path, id: str, new: Copy | None) -> Past:
     with contextlib.closing(Writer(path)) as writer:  # Opening it ends the runs of dead hosts.
         if not new:
             return Past.read(writer.records, writer.records.find_run(id))
@@ -124,11 +123,9 @@ def _read_past(path: Path, id: str, new: list[Entry]) -> Past:
             raise ReplayError(
                 f"The journal has run {id} already. Resume that one, or fork the export."
             )
-    with contextlib.closing(in_memory()) as db:
-        insert(db, new, writer="")
-        records = Records(path, db)
+    with new.as_records(path) as records:
         past = Past.read(records, run := records.find_run(id))
-        (status,) = db.execute("SELECT status FROM runs").fetchone()
+        (status,) = records.db.execute("SELECT status FROM runs").fetchone()
         return attrs.evolve(past, run=attrs.evolve(run, status=status))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from cellbus.bus import (
+    Blob,
     CallRecord,
     Entry,
     JournalError,
@@ -22,6 +23,7 @@ from cellbus.bus import (
     read_journal,
     restore,
 )
+from cellbus.bus._database import in_memory, insert
 
 from ._config import Config
 
@@ -61,15 +63,37 @@ class Past:
         last_seq = records.last_seq(
             run.id
         )  # First, so that a claim notices anything written since.
-        return cls(run, records.inputs(run.id), records.calls(run.id), last_seq)
+        return cls(
+            run, records.inputs(run.id), records.checking_blobs().calls(run.id, lazy=True), last_seq
+        )
 
     def settings(self, plugin: str) -> dict[str, Any] | None:
         found: dict[str, Any] | None = decode(self.inputs.get("settings", {}).get(plugin))
         return found
 
 
+@attrs.frozen
+class Copy:
+    """A run's entries on their way into a journal, and the blobs that they refer to."""
+
+    entries: list[Entry]
+    blobs: set[Blob]
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry], source: Source) -> "Copy":
+        listed = list(entries)
+        return cls(listed, source.records.blobs_in(listed))
+
+    @contextlib.contextmanager
+    def as_records(self, path: Path) -> Iterator[Records]:
+        by_digest = {blob.digest: blob for blob in self.blobs}
+        with contextlib.closing(in_memory()) as db:
+            insert(db, self.entries, writer="")
+            yield Records(path, db, lambda digest, size: by_digest[digest])
+
+
 def rewritten(
-    entries: Iterable[Entry],
+    source: Source,
     run_id: str,
     *,
     keep: Callable[[Entry], bool] = lambda entry: True,
@@ -78,8 +102,9 @@ def rewritten(
     """A run's entries under this id, numbered anew. Requests that were scrubbed get new digests."""
     requests: dict[str, Any] = {}
     sharer, seq = Sharer(), 0
-    for entry in entries:
-        data, detail = json.loads(entry.data), json.loads(entry.detail or "null")
+    for entry in source.records.entries(source.run.id):
+        data = json.loads(entry.data)
+        detail = source.records.parse(entry.detail or "null", lazy=True)
         if scrub is not None:
             data, detail = scrub(data), scrub(detail)
         call_id = entry.call_id if entry.type == "call.started" and detail else None
@@ -102,7 +127,7 @@ def forked(source: Source, at: CallRecord, run_id: str) -> list[Entry]:
 
     Calls that were then in flight beside it keep their recorded ends, so they are not made twice.
     """
-    calls = source.records.calls(source.run.id)
+    calls = source.records.calls(source.run.id, lazy=True)
     path = {at.call_id}
     for call in reversed(calls.values()):
         if call.call_id in path and call.parent_id:
@@ -122,6 +147,6 @@ def forked(source: Source, at: CallRecord, run_id: str) -> list[Entry]:
             return entry.seq == 1
         return entry.seq < at.start_seq or entry.call_id in whole
 
-    first, *rest = rewritten(source.records.entries(source.run.id), run_id, keep=keep)
+    first, *rest = rewritten(source, run_id, keep=keep)
     started = json.loads(first.data) | {"origin": source.run.id, "forked_at": at.call_id}
     return [first._replace(data=dumps(started)), *rest]

@@ -29,7 +29,7 @@ from ._classes import family
 from ._config import Config, load_config
 from ._playing import Outcome, Player, ReplayError, Watcher, plugins_for, watched
 from ._resuming import Consent, Going, Uncertain
-from ._sources import Past, forked, open_source, rewritten
+from ._sources import Copy, Past, forked, open_source, rewritten
 from ._texts import Unreadable, read_script
 
 __all__ = [
@@ -159,15 +159,11 @@ async def resume(
     is `inexact` needs consent. `then` gets the run and its result, to go on with a conversation.
     """
 
-    def read() -> tuple[Config, str, list[Entry]]:
+    def read() -> tuple[Config, str, Copy | None]:
         config = _config(options)
         with open_source(run, config) as source:
             id = source.run.id
-            return (
-                config,
-                id,
-                [*rewritten(source.records.entries(id), id)] if source.is_export else [],
-            )
+            return config, id, Copy.of(rewritten(source, id), source) if source.is_export else None
 
     config, id, imported = await anyio.to_thread.run_sync(read)
     going = Going(config, plugins, inexact, then, watch)
@@ -193,14 +189,14 @@ async def fork(
     """
     id, model = os.urandom(6).hex(), options.get("model")
 
-    def read() -> tuple[Config, CallRecord, list[Entry]]:
+    def read() -> tuple[Config, CallRecord, Copy]:
         config = _config(options)
         with open_source(run, config) as source:
             call = source.records.call(source.run.id, at)
             first, *rest = forked(source, call, id)
-            return config, call, [first._replace(time=time.time()), *rest]
+            return config, call, Copy.of([first._replace(time=time.time()), *rest], source)
 
-    config, call, entries = await anyio.to_thread.run_sync(read)
+    config, call, copy = await anyio.to_thread.run_sync(read)
     changes = {
         key: text for key, text in (("prompt", prompt), ("model", model)) if text is not None
     }
@@ -211,7 +207,7 @@ async def fork(
             )
         changes = {}
     going = Going(config, plugins, inexact, then, watch)
-    return await going.on(id, entries, uncertain or {}, call, result, changes)
+    return await going.on(id, copy, uncertain or {}, call, result, changes)
 
 
 async def feed(run: RunName, *plugins: Plugin, **options: Any) -> None:

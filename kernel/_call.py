@@ -65,6 +65,7 @@ class Call(Node):
     epoch: int = 0
     cancel_reason: str | None = None
     partial: Any = None
+    encoded_reply: Any = None  # Of a large one, for the journal.
     charges: dict[str, float] | None = None
     durable: bool = False
     finished: bool = False

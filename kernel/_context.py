@@ -9,7 +9,7 @@ import anyio
 import anyio.from_thread
 import attrs
 
-from cellbus.bus import Envelope, Event, Feed
+from cellbus.bus import Envelope, Event, Feed, RunFiles
 
 from ._budget import checked
 from ._call import Call, Watcher
@@ -90,6 +90,17 @@ class Context:
         return None if journal is None else journal.path
 
     @property
+    def files(self) -> RunFiles:
+        """Where to put large bytes for a reply, and what is kept with the run."""
+        journal = self._kernel._bus.journal
+        return RunFiles(None if journal is None else journal.blobs, self.run_id)
+
+    @property
+    def is_only_call(self) -> bool:
+        """Whether the run was opened for one call, as by `Kernel.call`, and ends with it."""
+        return self._run is not None and self._run._is_for_one_call
+
+    @property
     def call_id(self) -> str:
         return self._current.id
 
@@ -161,9 +172,7 @@ class Context:
             return await self._kernel.call(
                 request, cancel=cancel, timeout_s=timeout_s, budget=budget, tags=self.tags
             )
-        door = self._run._door
-        call = door.admit(self._call, request, timeout_s, budget)
-        reply: Reply = await door.perform(call, cancel, timeout_s)
+        reply: Reply = await self._run._door.call(self._call, request, cancel, timeout_s, budget)
         return reply
 
     def start(

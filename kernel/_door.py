@@ -9,10 +9,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
+import anyio.to_thread
 import attrs
 from pydantic import ValidationError
 
 from cellbus.bus import (
+    RELEASE,
     CallFinished,
     CallStarted,
     Feed,
@@ -20,11 +22,11 @@ from cellbus.bus import (
     RunResumed,
     Sharer,
     Signal,
-    digest,
     encode,
-    stated,
+    is_large,
 )
 
+from ._bodies import Body, Keep, body_of, keeper
 from ._budget import Budget
 from ._call import Call, Node
 from ._context import Context
@@ -64,6 +66,31 @@ class Door:
     _sharer: Sharer = attrs.Factory(Sharer)
     _last_delivery: anyio.Event | None = None
 
+    async def call(
+        self,
+        parent: Node,
+        request: Request[Any],
+        flag: CancelFlag | None,
+        timeout_s: float | None,
+        budget: Mapping[str, float] | None,
+    ) -> Any:
+        """Make a call in the current task."""
+        body = None
+        if is_large(request) and isinstance(request, Request):
+            journaled = self.kernel._bus.journal is not None
+            try:
+                body = await anyio.to_thread.run_sync(
+                    body_of, request, journaled, self._keeper(), True
+                )
+            except OSError as error:
+                raise CallFailed(f"The request can't be journaled: {error.strerror}.") from error
+        call = self.admit(parent, request, timeout_s, budget, body=body)
+        return await self.perform(call, flag, timeout_s)
+
+    def _keeper(self) -> Keep:
+        journal = self.kernel._bus.journal
+        return keeper(None if journal is None else journal.blobs, self.run.id)
+
     def admit(
         self,
         parent: Node,
@@ -72,6 +99,7 @@ class Door:
         budget: Mapping[str, float] | None,
         background: bool = False,
         part: Part | None = None,
+        body: Body | None = None,
     ) -> Call:
         """Give a call its identity, and announce it. This doesn't yield, so ids follow the code."""
         if not isinstance(request, Request):
@@ -83,17 +111,17 @@ class Door:
                 parent.stopped_by = "self"
             raise CallCancelled("The run is closed." if self.shut else "The caller has ended.")
         budgets = (*parent.budgets, Budget(budget)) if budget else parent.budgets
-        request, backend = snapshot(request), self.kernel._backend
-        traits, fields = request.__traits__, stated(request)
+        body = body or body_of(request, self.kernel._bus.journal is not None)
+        request, traits, backend = body.request, request.__traits__, self.kernel._backend
         # A guard's calls are counted apart, since replay leaves them out.
-        key = "guard " * parent.guarding + digest(request.__type_name__, fields)
+        key = "guard " * parent.guarding + body.digest
         call_id, count = parent.name_child(key := part.record.digest if part else key)
         target = getattr(request, traits.target) if traits.target else None
         kind = traits.kind or "request"
         name = type(request).__name__ if target is None else str(target)
         if self.playback is not None:
             parent_id = parent.id if isinstance(parent, Call) else None
-            part = part or self.playback.recording.by_identity.get((parent_id, key, count))
+            part = part or self.playback.recording.match(parent_id, key, count, request)
             if part is not None:
                 call_id, kind, name = part.id, part.record.kind, part.record.name
         now, scope = backend.current_time(), backend.create_cancel_scope()
@@ -107,7 +135,7 @@ class Door:
             }
             call.detail = {
                 "request_type": request.__type_name__,
-                "request": encode(fields),
+                "request": body.encoded,
                 "digest": key,
             }
             call.detail |= {name: value for name, value in given.items() if value}
@@ -148,7 +176,7 @@ class Door:
 
     def break_silence(self) -> None:
         self.silent = False
-        self.kernel._bus.post(RunResumed(), self.feed, None, {})
+        self.kernel._bus.post(RunResumed(), self.feed, None, {"release": RELEASE})
         for call in self.open_calls:
             self._announce(call)
 
@@ -166,6 +194,8 @@ class Door:
                 error = self._stopped(call, None) if was_stopped else self._failed(call, raised)
             if self.playback is not None:
                 reply, error = await self.playback.conclude(call, reply, error)
+            if self.kernel._bus.journal is not None and error is None and is_large(reply):
+                error = await self._encode_large(call, reply)
         except BaseException:
             call.stopped_by = "caller" if call.parent_id else "self"
             self.finish(call, None, CallCancelled(call.cancel_reason or "Its caller stopped."))
@@ -176,6 +206,16 @@ class Door:
         if error is not None:
             raise error
         return reply
+
+    async def _encode_large(self, call: Call, reply: Any) -> CallError | None:
+        try:
+            with anyio.CancelScope(shield=True):  # The handler has done its work.
+                call.encoded_reply = await anyio.to_thread.run_sync(
+                    lambda: encode(reply, keep=self._keeper())
+                )
+        except Exception as problem:
+            return CallFailed(f"The reply can't be journaled. {describe(problem)}")
+        return None
 
     async def _watch(self, call: Call, flag: CancelFlag) -> Any:
         def stop() -> None:
@@ -294,7 +334,8 @@ class Door:
                 detail["cost"] = dict(call.cost)
             try:
                 key, value = ("reply", reply) if error is None else ("partial", error.partial)
-                detail[key] = encode(value)
+                detail[key] = call.encoded_reply or encode(value, keep=bytes)
+                call.encoded_reply = None
             except Exception as problem:
                 error = error or CallFailed(f"The reply can't be journaled. {describe(problem)}")
         if error is not None:

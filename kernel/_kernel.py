@@ -9,7 +9,16 @@ import anyio
 import anyio.abc
 import anyio.lowlevel
 
-from cellbus.bus import Bus, BusReader, Event, Journal, JournalError, RunFinished, RunStarted
+from cellbus.bus import (
+    RELEASE,
+    Bus,
+    BusReader,
+    Event,
+    Journal,
+    JournalError,
+    RunFinished,
+    RunStarted,
+)
 
 from ._core import core
 from ._lifetimes import Lifetimes
@@ -107,6 +116,7 @@ class Kernel:
     ) -> Reply:
         """Make one call, in a run of its own. See `Run.call`."""
         async with self.open_run(tags=tags, budget=budget) as run:
+            run._is_for_one_call = True
             return await run.call(request, cancel=cancel, timeout_s=timeout_s)
 
     def _new_run(self, tags: Mapping[str, str] | None, budget: Mapping[str, float] | None) -> Run:
@@ -116,7 +126,11 @@ class Kernel:
             os.urandom(6).hex(),
         )
         run = Run(self, started, id, root=id, seq=0)
-        inputs = self._bus.journal and {"root": id, "settings": self._registry.inputs()}
+        inputs = self._bus.journal and {
+            "root": id,
+            "release": RELEASE,
+            "settings": self._registry.inputs(),
+        }
         self._bus.post(started, run._door.feed, None, inputs)
         return run
 

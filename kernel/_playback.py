@@ -5,6 +5,7 @@ and ends are taken strictly in turn, and a result is held until the calls before
 again. Nothing runs live until the last turn has been taken.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,7 +15,7 @@ import attrs
 from cellbus.bus import Signal, decode, encode, stated
 
 from ._call import Call
-from ._errors import CallError, CallFailed, CallUncertain
+from ._errors import CallError, CallFailed, CallUncertain, NoHandler
 from ._recording import Part, Recording, Step, unspent
 from ._request import Request
 
@@ -62,6 +63,11 @@ class Recorded:
         """Its reply, or else its partial result, as plain data."""
         record = self._part.record
         return decode(record.reply if record.status == "ok" else record.partial)
+
+    @property
+    def is_older(self) -> bool:
+        """Whether another release of cellbus recorded it."""
+        return self._part.is_older
 
     @property
     def goes_live(self) -> bool:
@@ -249,6 +255,8 @@ class Playback:
 
     async def _stranger(self, call: Call, above: list[Part]) -> Any:
         """A call that isn't recorded may be where the recording ends. If not, it diverges."""
+        if above and not self.is_live and self._is_new_bookkeeping(call, above[0]):
+            raise NoHandler("The release that recorded this run did not make this call.")
         if above and not (above[0].reopened or above[0].record.stopped_by or self.is_live):
             expected = next(
                 (each for each in above[0].children if each.ordered and not each.made), None
@@ -258,6 +266,13 @@ class Playback:
             self._strangers.append(call)
             await self._hold(call, self._live)
         return LIVE
+
+    def _is_new_bookkeeping(self, call: Call, parent: Part) -> bool:
+        more_is_recorded = not parent.reopened or any(
+            each.ordered and not each.made for each in parent.children
+        )
+        is_bookkeeping = self.recording.wording.is_bookkeeping(call.kind)
+        return parent.is_older and more_is_recorded and is_bookkeeping
 
     def _decide(self, call: Call, part: Part) -> Any:
         decision = self.decisions.get(part.id, "fail" if part.is_uncertain else "retry")
@@ -296,6 +311,12 @@ class Playback:
                 "result": encode(reply),
                 "error": error and str(error),
             }
+            if part.is_older and self.recording.wording.words_reply(record):
+                was = now
+            elif was != now and record.status == "ok":
+                # Its type may have gained fields since, and its large bytes are stored apart.
+                with contextlib.suppress(ValueError):
+                    was["result"] = encode(_typed(call, decode(record.reply)))
             if missing := next(
                 (each for each in part.children if each.ordered and not each.made), None
             ):

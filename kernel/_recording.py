@@ -1,15 +1,16 @@
 """What a run's recorded calls mean for playing it again. None of this waits."""
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
-from cellbus.bus import CallRecord, decode
+from cellbus.bus import RELEASE, CallRecord, decode
 
 from . import _errors
 from ._errors import CallError
+from ._request import Request
 
 _ERRORS = (
     _errors.CallFailed,
@@ -20,6 +21,17 @@ _ERRORS = (
     _errors.LimitExceeded,
     _errors.NoHandler,
 )
+
+
+class OwnWording(Protocol):
+    """Which calls hold cellbus's own words. Where an older release made them, they aren't compared."""
+
+    def is_bookkeeping(self, kind: str) -> bool:
+        """A release may make such calls, or leave them out."""
+
+    def words_request(self, call: CallRecord, parent: CallRecord) -> bool: ...
+
+    def words_reply(self, call: CallRecord) -> bool: ...
 
 
 @attrs.define(eq=False)
@@ -39,6 +51,10 @@ class Part:
     @property
     def id(self) -> str:
         return self.record.call_id
+
+    @property
+    def is_older(self) -> bool:
+        return self.record.release != RELEASE
 
     @property
     def is_uncertain(self) -> bool:
@@ -75,8 +91,15 @@ class Recording:
     """`reopen` is whether the calls that the run's own end cut short count as unfinished."""
 
     def __init__(
-        self, calls: dict[str, CallRecord], can_rerun: Callable[[CallRecord], bool], *, reopen: bool
+        self,
+        calls: dict[str, CallRecord],
+        can_rerun: Callable[[CallRecord], bool],
+        wording: OwnWording,
+        *,
+        reopen: bool,
     ) -> None:
+        self.wording = wording
+        self._by_place: defaultdict[tuple[str | None, str], deque[Part]] = defaultdict(deque)
         self.parts: dict[str, Part] = {}
         self.by_identity: dict[tuple[str | None, str, int], Part] = {}
         counts: Counter[tuple[str | None, str]] = Counter()
@@ -97,12 +120,29 @@ class Recording:
             )
             if parent is not None:
                 parent.children.append(part)
+            if parent is not None and part.ordered and part.is_older:
+                self._make_allowances(part, parent)
             if part.ordered:
                 steps.append((record.start_seq, Step(part, is_end=False)))
                 # One that its caller's cancellation ended has no turn: that will end it again.
                 if not part.reopened and record.stopped_by != "caller":
                     steps.append((record.end_seq, Step(part, is_end=True)))
         self.steps = [step for _, step in sorted(steps, key=lambda each: each[0])]
+
+    def _make_allowances(self, part: Part, parent: Part) -> None:
+        record = part.record
+        if self.wording.words_request(record, parent.record):
+            self._by_place[record.parent_id, record.request_type].append(part)
+        elif self.wording.is_bookkeeping(record.kind) and record.status == "ok":
+            part.ordered = False  # It is answered if it is made, and not missed if it isn't.
+
+    def match(
+        self, parent_id: str | None, key: str, count: int, request: Request[Any]
+    ) -> Part | None:
+        """The recorded call that this one repeats: by its identity or, if we worded it, its place."""
+        if waiting := self._by_place.get((parent_id, request.__type_name__)):
+            return waiting.popleft()
+        return self.by_identity.get((parent_id, key, count))
 
     def uncertain(self) -> list[Part]:
         """Writes that were dispatched with no known end, and that going on would reach."""

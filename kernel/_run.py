@@ -68,6 +68,7 @@ class Run:
         self._kernel = kernel
         budgets = (Budget(started.budget),) if started.budget else ()
         self._door = Door(kernel, self, Feed(id, self.tags, seq), Node(root, budgets))
+        self._is_for_one_call = False
         self._states: dict[object, Any] = {}
         self._clean_ups: list[Callable[[], Awaitable[object]]] = []
         kernel._runs[id] = self
@@ -88,8 +89,7 @@ class Run:
         Guards and handler run in the current task, so its context variables and its cancellation
         reach them. `budget` binds this call and all below it, beside the run's own.
         """
-        call = self._door.admit(self._door.root, request, timeout_s, budget)
-        reply: Reply = await self._door.perform(call, cancel, timeout_s)
+        reply: Reply = await self._door.call(self._door.root, request, cancel, timeout_s, budget)
         return reply
 
     def start(
@@ -115,6 +115,7 @@ class Run:
         part: Part | None = None,
     ) -> CallHandle[Reply]:
         call = self._door.admit(parent, request, timeout_s, budget, True, part)
+        self._is_for_one_call |= last
         handle: CallHandle[Reply] = CallHandle(call)
 
         async def perform() -> None:

@@ -7,7 +7,7 @@ import re
 import shutil
 import sqlite3
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +24,22 @@ def inside(workspace: Path, path: str) -> Path:
     return resolved
 
 
-def write_draft(target: Path, data: bytes) -> Path:
+def write_draft(target: Path, data: bytes | Iterable[bytes]) -> Path:
     """Write a file beside the target, with its mode, ready to be renamed over it."""
     draft = target.with_name(f".cellbus-{os.urandom(6).hex()}")
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        draft.write_bytes(data)
+        with draft.open("xb") as file:
+            file.writelines([data] if isinstance(data, bytes) else data)
         if target.exists():
             shutil.copymode(target, draft)
-    except OSError:
+    except BaseException:
         draft.unlink(missing_ok=True)
         raise
     return draft
 
 
-def replace_file(target: Path, data: bytes) -> None:
+def replace_file(target: Path, data: bytes | Iterable[bytes]) -> None:
     """A failure leaves the old file."""
     if target.exists() and not target.is_file():
         raise CallFailed(f"{target.name!r} is not a file.")

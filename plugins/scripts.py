@@ -6,13 +6,14 @@ import itertools
 import math
 import re
 import tokenize
+import tomllib
 from typing import Any
 
 import anyio.to_thread
 import attrs
 
-from cellbus.kernel import CallFailed, Context, Plugin, Request
-from cellbus.plugins.contracts import CellResult, RunCell
+from cellbus.kernel import CallFailed, Context, Denied, NoHandler, Plugin, Request, describe
+from cellbus.plugins.contracts import CallTool, CellPrinted, CellResult, CheckPackages, RunCell
 
 __all__ = ["RunScript", "scripts"]
 
@@ -24,7 +25,8 @@ class RunScript(Request[Any], kind="script", target="filename", cost={}):
     """Run a script's cells in order, in one session. The reply is its answer, else its last value.
 
     It stops at the first cell that fails, unless that cell's marker says ``may_fail=true``.
-    A marker can also give the cell a ``limit_s=SECONDS``.
+    A marker can also give the cell a ``limit_s=SECONDS``. The packages that its PEP 723 header
+    names are asked for by the tool `install_packages`, unless they are there.
     """
 
     source: str
@@ -50,6 +52,8 @@ def scripts() -> Plugin:
 
 async def run_script(request: RunScript, ctx: Context) -> Any:
     value, context = None, request.context
+    if "# /// script" in request.source:
+        await _get_packages(request, ctx)
     for part in await anyio.to_thread.run_sync(_split, request.source, request.filename):
         cell = RunCell(
             code=part.code,
@@ -67,8 +71,55 @@ async def run_script(request: RunScript, ctx: Context) -> Any:
     return value
 
 
+async def _get_packages(request: RunScript, ctx: Context) -> None:
+    """A header that can't be followed is a comment. Only an install that fails stops the script."""
+
+    async def warn(problem: object) -> None:
+        text = f"{request.filename} runs without what its header asks for. {problem}\n"
+        await ctx.publish(CellPrinted(session="main", stream="stderr", text=text))
+
+    try:
+        wanted = await anyio.to_thread.run_sync(_header, request.source)
+        unmet = list(await ctx.call(wanted)) if wanted.requirements or wanted.python else []
+    except NoHandler:
+        return None
+    except (CallFailed, ValueError) as error:
+        return await warn(describe(error))
+    if f"python{wanted.python}" in unmet and wanted.python:
+        await warn(f"Its Python is not {unmet.pop().removeprefix('python')}. See --python.")
+    if unmet:
+        try:
+            arguments = {"packages": list(wanted.requirements)}
+            await ctx.call(CallTool(name="install_packages", arguments=arguments))
+        except (Denied, NoHandler) as error:
+            await warn(f"It lacks {', '.join(unmet)}, which --with would give it. {error}")
+    return None
+
+
+def _header(source: str) -> CheckPackages:
+    lines = _lines(source)
+    quoted = _lines_inside_strings(lines)
+    for number, line in enumerate(lines, 1):
+        if line.rstrip() == "# /// script" and number not in quoted:
+            block = [each.rstrip() for each in itertools.takewhile(_is_comment, lines[number:])]
+            if "# ///" not in block:
+                raise ValueError("The header has no closing line `# ///`")
+            table = tomllib.loads("\n".join(each[1:] for each in block[: block.index("# ///")]))
+            fields = table.get("dependencies", ()), table.get("requires-python", "")
+            return CheckPackages(requirements=fields[0], python=fields[1])
+    return CheckPackages(requirements=())
+
+
+def _is_comment(line: str) -> bool:
+    return line.startswith("#") or not line.strip()
+
+
+def _lines(source: str) -> list[str]:
+    return io.StringIO(source.removeprefix("\ufeff"), newline=None).readlines()
+
+
 def _split(source: str, filename: str) -> list[_Part]:
-    lines = io.StringIO(source.removeprefix("\ufeff"), newline=None).readlines()
+    lines = _lines(source)
     markers = {number for number, line in enumerate(lines, 1) if _MARKER.match(line)}
     if markers:
         markers -= _lines_inside_strings(lines)

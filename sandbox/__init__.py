@@ -5,6 +5,7 @@ from ._commands import Onlooker as Onlooker
 from ._frames import ProtocolError, SandboxError
 from ._options import Options
 from ._pool import Pool, open_pool
+from ._saves import SaveError
 from ._session import Session
 from ._turn import Cell, Host, Setback, Turn
 
@@ -16,6 +17,7 @@ __all__ = [
     "Pool",
     "ProtocolError",
     "SandboxError",
+    "SaveError",
     "Session",
     "Setback",
     "Turn",

@@ -6,7 +6,7 @@ import anyio
 import anyio.abc
 import attrs
 
-from ._frames import Ask, Done, ProtocolError, Ready
+from ._frames import Ask, Done, Note, ProtocolError, Ready
 from ._output import Pipes
 from ._supervisor import Worker
 from ._turn import Turn
@@ -29,7 +29,10 @@ class Conversation:
         """Answer the cell's requests until it is done, or its worker is gone."""
         if self.worker.frames.has_unsent:
             await self.worker.frames.flush()
-        while isinstance(frame := await self.worker.receive(), Ask):
+        while isinstance(frame := await self.worker.receive(), (Ask, Note)):
+            if isinstance(frame, Note):
+                await self._hear(frame)
+                continue
             self.asked = True
             await self.drain()
             if helpers is not None:
@@ -39,6 +42,12 @@ class Conversation:
             else:
                 return await self._hold_with_threads(frame)
         return self._last(frame)
+
+    async def _hear(self, note: Note) -> None:
+        if self.turn.on_note is not None:
+            with anyio.CancelScope(shield=True):  # It has been read, and must not be dropped.
+                await self.drain()
+                await self.turn.on_note(note.op, note.data)
 
     def _last(self, frame: Ready | Done | None) -> Done | None:
         if frame is None or (isinstance(frame, Done) and frame.cell == self.turn.number):
@@ -82,8 +91,9 @@ class Conversation:
             with anyio.move_on_at(min(give_up, now + _RESEND_S)):
                 if worker.frames.has_unsent:
                     await worker.frames.flush()
-                while isinstance(frame := await worker.receive(), Ask):
-                    pass
+                while isinstance(frame := await worker.receive(), (Ask, Note)):
+                    if isinstance(frame, Note):
+                        await self._hear(frame)
                 return self._last(frame)
             worker.interrupt(number)
         return None

@@ -2,16 +2,19 @@
 
 import contextlib
 import socket
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 import anyio
+import anyio.to_thread
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from ._child import values, wire
 
 _SPIN_S = 0.0003  # The longest that a worker can hold the event loop.
 _YIELD_EVERY = 32
+_LARGE_BYTES = 256 << 10  # A longer frame is parsed off the event loop.
 
 
 class SandboxError(Exception):
@@ -34,7 +37,12 @@ class _Frame(BaseModel):
 class Ready(_Frame):
     type: Literal["ready"]
     after: NonNegativeInt  # The last cell whose effects it holds.
-    lost: list[_Note] = Field(max_length=10)
+    lost: list[_Text] = Field(max_length=100)
+    doubt: _Note | None = None  # From a twin: why it would rather move to a new worker.
+    # The rest follow a save or a load.
+    problem: _Note | None = None
+    dropped: list[_Text] = Field(default_factory=list)  # The variables that were left out.
+    unsaved: _Note | None = None
 
 
 class Ask(_Frame):
@@ -43,6 +51,14 @@ class Ask(_Frame):
     op: str
     data: Any
     alone: bool  # The worker has no other thread, so it does nothing until it is answered.
+
+
+class Note(_Frame):
+    """Like a request, but it gets no answer."""
+
+    type: Literal["note"]
+    op: str
+    data: Any
 
 
 class Done(_Frame):
@@ -57,17 +73,18 @@ class Done(_Frame):
     files: dict[_Text, int] | None = None
 
 
-_KINDS: dict[str, type[Ready | Ask | Done]] = {"ready": Ready, "ask": Ask, "done": Done}
+Frame = Ready | Ask | Note | Done
+_KINDS: dict[str, type[Frame]] = {"ready": Ready, "ask": Ask, "note": Note, "done": Done}
 
 
-def validate(frame: dict[str, Any]) -> Ready | Ask | Done:
+def validate(frame: dict[str, Any]) -> Frame:
     kind = frame.get("type")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ProtocolError("a frame of an unknown type")
     try:
-        if (key := "data" if kind == "ask" else "value") in frame:
+        if (key := "value" if kind == "done" else "data") in frame:
             frame[key] = values.decode(frame[key])
-        valid: Ready | Ask | Done = _KINDS[kind].__pydantic_validator__.validate_python(frame)
+        valid: Frame = _KINDS[kind].__pydantic_validator__.validate_python(frame)
     except (ValueError, TypeError, RecursionError):
         raise ProtocolError(f"a malformed {kind!r} frame") from None
     return valid
@@ -85,13 +102,17 @@ class Frames:
         self.refused = False  # The other end went away without reading all that it was sent.
         self._unpacker = wire.Unpacker(max_bytes)
         self._spinner, self._reads = wire.Spinner(sock, _SPIN_S) if spin else None, 0
-        self._outbox = bytearray()
+        self._outbox: deque[bytes | memoryview] = deque()
         self._waiters, self._closed = 0, False
         self._sending = anyio.Lock(fast_acquire=True)
 
     def post(self, frame: dict[str, Any]) -> bool:
         """Send as much as the socket takes now. Return whether `flush` is needed for the rest."""
-        self._outbox += wire.pack(frame)
+        if "parts" in frame:
+            parts = frame["parts"]
+            self._outbox += [wire.pack(frame | {"parts": [len(each) for each in parts]}), *parts]
+        else:
+            self._outbox.append(wire.pack(frame))
         return self._send_some()
 
     @property
@@ -100,7 +121,12 @@ class Frames:
 
     def _send_some(self) -> bool:
         try:
-            del self._outbox[: self.socket.send(self._outbox)]
+            while self._outbox:
+                sent = self.socket.send(first := self._outbox[0])
+                if sent < len(first):
+                    self._outbox[0] = memoryview(first)[sent:]
+                    break
+                self._outbox.popleft()
         except BlockingIOError:
             pass
         except OSError:
@@ -113,14 +139,20 @@ class Frames:
             while self._outbox and self._send_some():
                 await self._wait(anyio.wait_writable)
 
-    async def receive(self) -> dict[str, Any] | None:
-        """Return the next frame, or None once either end has closed."""
+    def _take(self, check: Callable[[dict[str, Any]], Any] | None) -> Any:
+        try:
+            frame = self._unpacker.take()
+        except ValueError as error:
+            raise ProtocolError(f"a bad frame ({str(error)[:200]})") from None
+        return frame if frame is None or check is None else check(frame)
+
+    async def receive(self, check: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+        """Return the next frame, or what `check` makes of it. None once either end has closed."""
         while True:
-            try:
-                frame: dict[str, Any] | None = self._unpacker.take()
-            except ValueError as error:
-                raise ProtocolError(f"a bad frame ({str(error)[:200]})") from None
-            if frame is not None:
+            if self._unpacker.has_frame_over(_LARGE_BYTES):
+                with anyio.CancelScope(shield=True):
+                    return await anyio.to_thread.run_sync(self._take, check)
+            if (frame := self._take(check)) is not None:
                 return frame
             if self._closed:
                 return None

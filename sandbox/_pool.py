@@ -1,6 +1,8 @@
 """Sessions that share a zygote."""
 
 import contextlib
+import os
+import resource
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from ._supervisor import Supervisor
 from ._zygote import Zygote
 
 _REFILL_DELAY_S = 0.002  # The session that was just taken gets the processors first.
+_SPARE_DESCRIPTORS = 32
 
 
 class Pool:
@@ -60,6 +63,7 @@ class Pool:
 
     async def _fork_supervisor(self) -> Supervisor:
         async with self._forking:
+            _make_room_for_descriptors()
             if self._zygote is not None:
                 try:
                     return await self._zygote.fork_supervisor()
@@ -76,6 +80,15 @@ class Pool:
         async with self._forking:
             if self._zygote is not None:
                 await self._zygote.aclose()
+
+
+def _make_room_for_descriptors() -> None:
+    """Raise this process's soft limit, which is often 256 or 1,024, once half of it is in use."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        if soft != hard and 2 * len(os.listdir("/dev/fd")) + _SPARE_DESCRIPTORS > soft:
+            wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @contextlib.asynccontextmanager

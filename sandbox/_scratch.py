@@ -1,30 +1,74 @@
-"""Taking files out of a scratch folder, whose contents a cell controls. All of this blocks."""
+"""Files in a scratch folder, whose contents a cell controls. All of this blocks.
+
+Each step of a path is opened apart and through no link, so it stays inside even if the cell is
+changing links meanwhile.
+"""
 
 import contextlib
 import errno
 import os
 import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+_INSIDE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
-def _open(scratch: Path, name: str) -> BinaryIO:
-    """Open a regular file below `scratch`, through no link, even if the cell is changing them."""
-    parts = name.split("/")
+
+@contextlib.contextmanager
+def _folder_of(scratch: Path, name: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
+    *folders, last = parts = name.removeprefix("./").split("/")
     if "\0" in name or {"", ".", ".."}.intersection(parts):
         raise OSError(errno.EINVAL, "It is not a path within the scratch folder")
     with contextlib.ExitStack() as opened:
-        fd = None
-        for part in (str(scratch), *parts):
-            fd = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=fd)
-            opened.callback(os.close, fd)
-        assert fd is not None
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            raise OSError(errno.EINVAL, "It is not a regular file")
-        return os.fdopen(os.dup(fd), "rb")
+        opened.callback(os.close, fd := os.open(scratch, _INSIDE))
+        for part in folders:
+            if make:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(part, dir_fd=fd)
+            opened.callback(os.close, fd := _open_inside(part, fd))
+        yield fd, last
+
+
+def _open_inside(name: str, folder: int) -> int:
+    try:
+        return os.open(name, _INSIDE, dir_fd=folder)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise OSError(errno.ELOOP, "It leads through a link") from None
+        raise
+
+
+def _open(scratch: Path, name: str) -> BinaryIO:
+    with _folder_of(scratch, name) as (folder, last):
+        fd = _open_inside(last, folder)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "It is not a regular file")
+    return os.fdopen(fd, "rb")
+
+
+def size(scratch: Path, name: str) -> int:
+    with _open(scratch, name) as file:
+        return os.fstat(file.fileno()).st_size
 
 
 def read(scratch: Path, name: str, offset: int, size: int) -> bytes:
     with _open(scratch, name) as file:
         file.seek(offset)
         return file.read(size)
+
+
+def write(scratch: Path, name: str, parts: Iterable[bytes | memoryview]) -> None:
+    """The file appears whole or not at all. It replaces a link, and doesn't follow it."""
+    with _folder_of(scratch, name, make=True) as (folder, last):
+        draft = f".cellbus-{os.urandom(6).hex()}"
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+        try:
+            with os.fdopen(fd, "wb") as file:
+                file.writelines(parts)
+            os.rename(draft, last, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(draft, dir_fd=folder)
+            raise

@@ -3,14 +3,18 @@
 import contextlib
 import errno
 import socket
-from collections.abc import Awaitable, Callable
-from typing import Any
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
 
 import anyio
 import anyio.abc
+import anyio.from_thread
 import anyio.to_thread
 
-from . import _scratch
+from . import _saves, _scratch
+from ._child import wire
 from ._conversation import Conversation
 from ._frames import Done, ProtocolError, Ready, SandboxError
 from ._options import Options
@@ -22,7 +26,7 @@ _RESTORE_TIMEOUT_S = 5
 
 
 class Session:
-    """Its owner lets in one `run` at a time, and ends with `aclose`."""
+    """Its owner lets in one `run`, `save` or `load` at a time, and ends with `aclose`."""
 
     def __init__(
         self,
@@ -33,6 +37,8 @@ class Session:
         self.cells = 0
         self.link: socket.socket | None = None  # A new worker finds its number in CELLBUS_LINK.
         self.setback: Setback | None = None  # What the next cell must be told.
+        self._environment: dict[str, Any] = {"environment": None, "preload": ()}
+        self._must_move = False  # The worker was started with another environment.
         self._options, self._tasks, self._fork_supervisor = options, tasks, fork_supervisor
         self._supervisor: Supervisor | None = None
         self._closed = False
@@ -45,9 +51,62 @@ class Session:
 
     async def read(self, name: str, offset: int, size: int) -> bytes:
         """Part of a file in its scratch folder, or `OSError`."""
-        if self._supervisor is None or (scratch := self._supervisor.scratch) is None:
+        return await anyio.to_thread.run_sync(_scratch.read, self._scratch, name, offset, size)
+
+    async def size(self, name: str) -> int:
+        """The size of such a file, or `OSError`."""
+        return await anyio.to_thread.run_sync(_scratch.size, self._scratch, name)
+
+    async def write(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
+        """Put a file there, whole or not at all. `parts` is read in a thread, so it may block."""
+
+        def until_cancelled() -> Iterator[bytes | memoryview]:
+            for part in parts:
+                anyio.from_thread.check_cancelled()
+                yield part
+
+        await anyio.to_thread.run_sync(_scratch.write, self._scratch, name, until_cancelled())
+
+    @property
+    def _scratch(self) -> Path:
+        if self._supervisor is None or self._supervisor.scratch is None:
             raise OSError(errno.ENOENT, "The session has no scratch folder")
-        return await anyio.to_thread.run_sync(_scratch.read, scratch, name, offset, size)
+        return self._supervisor.scratch
+
+    def use_environment(self, folder: Path, preload: tuple[str, ...] = ()) -> None:
+        """Give later cells this virtual environment's packages, before the installed ones.
+
+        A worker can't gain access, so the next cell first moves the variables to a new one.
+        """
+        if str(folder) != self._environment["environment"]:
+            self._environment = {"environment": str(folder), "preload": preload}
+            self._must_move = self._supervisor is not None and self._supervisor.worker is not None
+
+    async def save(self, file: IO[bytes], max_bytes: int) -> Setback:
+        """Write the variables and the scratch folder to an empty file, or raise `SaveError`.
+
+        Return what the first cell after `load` must be told.
+        """
+        supervisor, worker = await self.start()
+        order = {"do": "save", "files": True, "max_bytes": max_bytes, "limit": "max_save_bytes"}
+        saved = await _saves.exchange(supervisor, worker, file, order)
+        setback = Setback(self._finished, tuple(saved.lost), tuple(saved.dropped))
+        return setback if self.setback is None else self.setback.then(setback)
+
+    async def load(self, file: IO[bytes], after_cell: int) -> Setback:
+        """Take over what `save` wrote, before any cell. After a `SaveError`, close the session."""
+        return await self._load(*await self._start_in_environment(), file, after_cell)
+
+    async def _load(
+        self, supervisor: Supervisor, worker: Worker, file: IO[bytes], after_cell: int
+    ) -> Setback:
+        loaded = await _saves.exchange(
+            supervisor, worker, file, {"do": "load", "after": after_cell}
+        )
+        self._finished, self._unsaved = after_cell, loaded.unsaved
+        self._context_since = after_cell + 1
+        worker.promised = 0 if loaded.unsaved else after_cell
+        return Setback(after_cell, tuple(loaded.lost), tuple(loaded.dropped))
 
     async def start(self) -> tuple[Supervisor, Worker]:
         """Make sure that a worker is ready. Raise `SandboxError` if none can be."""
@@ -65,17 +124,77 @@ class Session:
         try:
             if supervisor is None or supervisor.ended.is_set():
                 supervisor = await self._new_supervisor()
-            limit = self._options.max_frame_bytes
-            worker = supervisor.worker or supervisor.start_worker(
-                limit, restore=False, link=self.link
-            )
         except OSError as error:
             raise SandboxError(f"No worker can start. {error}") from error
+        return supervisor, await self._new_worker(supervisor, wire.START)
+
+    async def _new_worker(self, supervisor: Supervisor, how: bytes) -> Worker:
+        if (worker := supervisor.worker) is None:  # Or an earlier try was cancelled as it waited.
+            try:
+                worker = supervisor.start_worker(self._options.max_frame_bytes, how, self.link)
+            except OSError as error:
+                raise SandboxError(f"No worker can start. {error}") from error
+            worker.frames.post(self._environment)
+            self._must_move = False
         if await self._greet(supervisor, worker, _READY_TIMEOUT_S) is None:
             said = b"".join(map(supervisor.pipes.read, supervisor.pipes.ready()))
             cause = said.decode(errors="replace").strip().rpartition("\n")[2]
             raise SandboxError(f"No worker can start. {cause or f'It {worker.cause_of_death}.'}")
-        return supervisor, worker
+        if supervisor.scratch is None:
+            await supervisor.has_scratch.wait()
+        return worker
+
+    async def _start_in_environment(self) -> tuple[Supervisor, Worker]:
+        supervisor, worker = await self.start()
+        if not self._must_move:
+            return supervisor, worker
+        with anyio.CancelScope(shield=True):
+            if not self._finished:
+                await self._dismiss(supervisor, worker)
+            else:
+                why = "The session moves to a new worker, to get its packages."
+                self._note(await self._move(supervisor, worker, why, "so it lacks them"))
+                self._must_move = False
+        return await self.start()
+
+    async def _dismiss(self, supervisor: Supervisor, worker: Worker) -> None:
+        await supervisor.kill(worker)
+        worker.close()
+        supervisor.worker = None
+
+    async def _move(
+        self, supervisor: Supervisor, worker: Worker, why: str, otherwise: str
+    ) -> Setback:
+        """Carry the variables over to a new worker. If that fails, the old one's twin goes on."""
+        limit = "max_checkpoint_bytes"
+        max_bytes = getattr(self._options, limit)
+        order = {"do": "save", "files": False, "max_bytes": max_bytes, "limit": limit}
+        try:
+            with await anyio.to_thread.run_sync(tempfile.TemporaryFile) as file:
+                saved = await _saves.exchange(supervisor, worker, file, order)
+                await self._dismiss(supervisor, worker)
+                fresh = await self._new_worker(supervisor, wire.MOVE)
+                loaded = await self._load(supervisor, fresh, file, self._finished)
+            return Setback(self._finished, (why, *saved.lost), tuple(saved.dropped)).then(loaded)
+        except (SandboxError, OSError) as error:
+            failure = f"{why} That failed ({str(error).rstrip('.')}), {otherwise}."
+        if supervisor.worker is worker and not worker.gone.is_set():
+            return Setback(self._finished, (failure,))
+        if supervisor.worker is not None:
+            await self._dismiss(supervisor, supervisor.worker)
+        if (ready := await self._wake_twin(supervisor)) is None:
+            self._finished = 0
+            return Setback(None, (f"{failure} All variables are gone.",))
+        return Setback(self._finished, (failure, *ready.lost))
+
+    async def _wake_twin(self, supervisor: Supervisor) -> Ready | None:
+        if self._closed:
+            return None
+        try:
+            twin = supervisor.start_worker(self._options.max_frame_bytes, wire.RESTORE)
+        except OSError:
+            return None
+        return await self._greet(supervisor, twin, _RESTORE_TIMEOUT_S)
 
     async def _new_supervisor(self) -> Supervisor:
         if self._supervisor is not None:
@@ -96,9 +215,7 @@ class Session:
             if isinstance(ready := await worker.receive(), Ready) and ready.after <= self.cells:
                 worker.is_ready, worker.promised = True, ready.after
                 return ready
-        await supervisor.kill(worker)
-        worker.close()
-        supervisor.worker = None
+        await self._dismiss(supervisor, worker)
         return None
 
     async def run(self, turn: Turn) -> None:
@@ -109,10 +226,11 @@ class Session:
         finally:
             if turn.number:
                 turn.setback, self.setback = self.setback, None
+            turn.unprotected = self._unsaved if self._options.checkpoint else "checkpoints are off"
 
     async def _attempt(self, turn: Turn, may_retry: bool) -> bool:
         """Return False if the worker turns out to have died before it could read the cell."""
-        supervisor, worker = await self.start()
+        supervisor, worker = await self._start_in_environment()
         talk, done = self._begin(turn, supervisor, worker), None
         try:
             with turn.host.move_on_after(turn.cell.limit_s) as turn.scope:
@@ -149,6 +267,10 @@ class Session:
         }
         if not self._finished:
             frame["seed"] = cell.seed
+        if cell.display_limits is not None:
+            frame["displays"] = cell.display_limits
+        if cell.forget:
+            frame["forget"] = cell.forget
         if cell.context is not None:
             self._context, self._context_since = cell.context, turn.number
         if self._context_since > self._finished:
@@ -197,10 +319,8 @@ class Session:
         dead, supervisor.worker, ready = supervisor.worker, None, None
         if dead is not None:
             dead.close()
-        if dead is not None and dead.left_twin and not self._closed:
-            with contextlib.suppress(OSError):
-                twin = supervisor.start_worker(self._options.max_frame_bytes, restore=True)
-                ready = await self._greet(supervisor, twin, _RESTORE_TIMEOUT_S)
+        if dead is not None and dead.left_twin:
+            ready = await self._wake_twin(supervisor)
         if ready is not None:
             undone = [f"What cell {self._finished} did is gone too."] * (
                 ready.after < self._finished
@@ -212,7 +332,10 @@ class Session:
         else:
             why = f" The last cell had no checkpoint: {self._unsaved}." if self._unsaved else ""
             self._note(Setback(None, (f"{reason} All variables are gone.{why}",)))
-        self._finished = 0 if ready is None else ready.after
+        self._finished, self._unsaved = 0 if ready is None else ready.after, None
+        if ready is not None and ready.doubt is not None and supervisor.worker is not None:
+            why = f"They move to a new worker, since {ready.doubt}."
+            self._note(await self._move(supervisor, supervisor.worker, why, "so they stay"))
 
     def _note(self, setback: Setback) -> None:
         """Have the current or the next cell report this."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 
 from ._child import wire
-from ._frames import Ask, Done, Frames, Ready, validate
+from ._frames import Frame, Frames, validate
 from ._output import Pipes
 
 _REAP_TIMEOUT_S = 10
@@ -27,9 +27,9 @@ class Worker:
         self.limit: str | None = None  # The one that it was killed for.
         self.left_twin = False
 
-    async def receive(self) -> Ready | Ask | Done | None:
-        frame = await self.frames.receive()
-        return None if frame is None else validate(frame)
+    async def receive(self) -> Frame | None:
+        frame: Frame | None = await self.frames.receive(validate)
+        return frame
 
     def interrupt(self, cell: int) -> None:
         with contextlib.suppress(OSError):
@@ -57,12 +57,13 @@ class Supervisor:
         self.pipes = pipes
         self.scratch: Path | None = None
         self.worker: Worker | None = None
+        self.has_scratch = anyio.Event()  # Or has ended.
         self.ended = anyio.Event()
         self._link = link
         self._busy_until = 0.0
 
     def start_worker(
-        self, max_frame_bytes: int, *, restore: bool, link: socket.socket | None = None
+        self, max_frame_bytes: int, how: bytes, link: socket.socket | None = None
     ) -> Worker:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as unless_sent:
             ours, fds = [], []
@@ -70,7 +71,7 @@ class Supervisor:
                 near, far = socket.socketpair()
                 ours.append(unless_sent.enter_context(near))
                 fds.append(theirs.enter_context(far).fileno())
-            command = wire.COMMAND.pack(wire.RESTORE if restore else wire.START, 0)
+            command = wire.COMMAND.pack(how, 0)
             socket.send_fds(self._link.socket, [command], [*fds, link.fileno()] if link else fds)
             unless_sent.pop_all()
         self.worker = Worker(Frames(ours[0], max_frame_bytes), ours[1])
@@ -80,6 +81,10 @@ class Supervisor:
         if (now := time.monotonic()) > self._busy_until:
             self._busy_until = now + wire.BUSY_S
             self._command(wire.BUSY, 0)
+
+    def pass_file(self, fd: int) -> None:
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._link.socket, [wire.COMMAND.pack(wire.FILE, 0)], [fd])
 
     def order_kill(self) -> None:
         if self.worker is not None and not self.worker.gone.is_set():
@@ -102,6 +107,7 @@ class Supervisor:
             while (report := await self._link.receive()) is not None:
                 if "scratch" in report:
                     self.scratch = Path(report["scratch"])
+                    self.has_scratch.set()
                 elif (worker := self.worker) is not None:
                     worker.exit_code, worker.limit = report["exit_code"], report["limit"]
                     worker.left_twin = report["twin"]
@@ -109,6 +115,7 @@ class Supervisor:
                     on_death(worker)
         finally:
             self._link.close()
+            self.has_scratch.set()
             self.ended.set()
             if (worker := self.worker) is not None:
                 worker.left_twin = False

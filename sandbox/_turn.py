@@ -1,5 +1,6 @@
 """One cell's turn in a session: what goes in, who serves it, and what comes out."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -20,6 +21,9 @@ class Cell:
     first_line: int = 1
     context: Any = None  # Encoded. None leaves it as it was.
     seed: int = 0  # For `random`, if this is a new worker's first cell.
+    # The most displays, and their most bytes. With None the cell can't display, or copy files.
+    display_limits: tuple[int, int] | None = None
+    forget: tuple[str, ...] = ()  # Variables to delete first.
 
 
 @attrs.frozen
@@ -28,10 +32,12 @@ class Setback:
 
     after_cell: int | None
     lost: tuple[str, ...]
+    lost_variables: tuple[str, ...] = ()  # Those that are gone, though the others are back.
 
     def then(self, later: "Setback") -> "Setback":
         after_cell = None if self.after_cell is None else later.after_cell
-        return Setback(after_cell, (*self.lost, *later.lost))
+        variables = (*self.lost_variables, *later.lost_variables)
+        return Setback(after_cell, (*self.lost, *later.lost), variables)
 
 
 class Host(Protocol):
@@ -68,6 +74,9 @@ class Turn:
     output: dict[Stream, list[str]] = attrs.Factory(lambda: {"stdout": [], "stderr": []})
     output_bytes: int = 0
     scope: anyio.CancelScope | None = None
+    unprotected: str | None = None  # Why a kill in the next cell would lose the variables.
+    # Takes a display, or what an earlier cell's thread printed. Like a request, it is unchecked.
+    on_note: Callable[[str, Any], Awaitable[None]] | None = None
 
     def stop(self, status: Status, error: str) -> None:
         """End the cell this way. The first reason stands, whatever the cell does about it."""

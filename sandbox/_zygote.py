@@ -1,6 +1,7 @@
 """The host's handle on a zygote."""
 
 import contextlib
+import importlib.machinery
 import os
 import socket
 import subprocess
@@ -76,6 +77,14 @@ class Launch:
             self.reap()
 
 
+def _folder_of(package: str) -> str:
+    """Found without importing it, since the host itself has no use for it."""
+    spec = importlib.machinery.PathFinder.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise SandboxError(f"No worker can start. The package {package} is not installed.")
+    return os.path.dirname(spec.origin)
+
+
 @attrs.define
 class Zygote:
     _launch: Launch
@@ -102,6 +111,7 @@ class Zygote:
             "temp": temp,
             "hidden": [str(path) for path in hidden],
             "max_abi": _MAX_LANDLOCK_ABI,
+            "cloudpickle": _folder_of("cloudpickle"),
         }
         self._control.post(options.model_dump(mode="json", include={*Options.model_fields}) | extra)
         with anyio.move_on_after(_START_TIMEOUT_S):

@@ -114,7 +114,8 @@ def names():
                 yield from (f"{owner} can be {leaf}" for leaf in leaves(thing))
     for method in (Records.runs, Records.find_run, Records.calls):
         yield from signature(f"read_journal().{method.__name__}", method)
-    for name, thing in Names(None, None).table.items():
+    cell = Names(None, None, None)
+    for name, thing in (cell.table | cell.builtins).items():
         yield from (
             signature(f"cell {name}", thing) if inspect.ismethod(thing) else [f"cell {name} exists"]
         )

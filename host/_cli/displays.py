@@ -6,16 +6,20 @@ from typing import Any, TextIO
 from cellbus.bus import CallFinished, CallStarted, Envelope, Event, EventsMissed, dumps, encode
 from cellbus.plugins.contracts import (
     AgentReply,
+    CellDisplayed,
     CellFailed,
     CellPrinted,
     CellWroteFiles,
+    Display,
     Emitted,
+    InstallProgressed,
     SessionLost,
     SessionRestored,
     TextStreamed,
 )
 
 from . import text
+from .pictures import DisplayFiles, is_picture
 from .tree import Node, gist
 
 _MAX_FILES_SHOWN = 10
@@ -55,6 +59,7 @@ class PlainDisplay:
         self._out, self._quiet = out, quiet
         self._open: dict[str | None, Node] = {}
         self._mid_line = False
+        self.files = DisplayFiles()
 
     def show(self, envelopes: list[Envelope[Event]]) -> None:
         for envelope in envelopes:
@@ -81,10 +86,14 @@ class PlainDisplay:
                     self._streamed(self._open[envelope.call_id], event)
                 case CellPrinted() if not self._is_an_agents(envelope.call_id):
                     self._print(event.stream, text.harmless(event.text))
+                case CellDisplayed():
+                    self._displayed(event.display, envelope)
+                case InstallProgressed():
+                    self._print("stderr", text.line(event.text) + "\n")
                 case Emitted():
                     self._note(text.line(f"emit {event.name} {text.value(event.data)}"))
                 case SessionRestored() | SessionLost():
-                    self._note(text.line(f"session {event.session}: {' '.join(event.lost)}", 600))
+                    self._note(text.line(f"session {event.session}: {' '.join(event.lost)}", 4000))
                 case CellWroteFiles():
                     for file in event.files[:_MAX_FILES_SHOWN]:
                         place = file.kept_at or f"{file.path} (to keep it, pass --keep-files DIR)"
@@ -92,6 +101,21 @@ class PlainDisplay:
                 case EventsMissed():
                     self._note(f"({event.count} events were not shown)")
         self._flush()
+
+    def _displayed(self, display: Display, envelope: Envelope[Event]) -> None:
+        """A cell's last value is shown only if it is a picture. Its text is the result."""
+        if not is_picture(display):
+            if display.is_value:
+                return
+            plain = display.data.get("text/plain", "")
+            self._print("stdout", "\n" * self._mid_line + text.harmless(f"{plain!s}\n"))
+        try:
+            path = self.files.write(display, envelope.run_id or "")
+            line = path and text.line(f"displayed {path}", 1000)
+        except OSError as error:
+            line = text.line(f"A display can't be written: {error}")
+        if line:
+            self._print("stderr" if self._quiet else "stdout", "\n" * self._mid_line + line + "\n")
 
     def _is_an_agents(self, call_id: str | None) -> bool:
         """What an agent's cell prints is for its model. `show` has it."""

@@ -89,7 +89,7 @@ def show_run(run: str, call: str | None, expand: bool, as_json: bool, **flags: A
             )
             return
         origin = journal.inputs(record.id).get("origin")
-        calls = journal.calls(record.id)
+        calls = journal.calls(record.id, lazy=True)
         roots = [call for call in calls.values() if call.parent_id is None]
         result, error = (decode(roots[-1].reply), roots[-1].error) if roots else (None, None)
         if result is not None and roots[-1].request_type == "ask.agent":

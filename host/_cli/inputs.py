@@ -21,7 +21,7 @@ from .._origins import import_plugin
 from .._texts import Unreadable
 from . import text
 
-_CELL_FLAGS = ("python", "read", "write", "net", "env", "unconfined", "keep_files")
+_CELL_FLAGS = ("python", "read", "write", "net", "env", "unconfined", "keep_files", "packages")
 
 
 class BadInput(click.ClickException):

@@ -77,6 +77,13 @@ running = _together(
     ),
     click.option("--quiet", "-q", is_flag=True, help="Print output and the result, but no calls."),
     grants,
+    click.option(
+        "--with",
+        "packages",
+        multiple=True,
+        metavar="PACKAGE",
+        help="Give cells this package, in a cached environment. Can be repeated.",
+    ),
     click.option("--keep-files", metavar="DIR", help="Copy the files that cells write to here."),
     common,
 )

@@ -118,7 +118,7 @@ def _play(job: Job, verb: Callable[..., Awaitable[recordings.Outcome]], *, live:
     if outcome is None:
         sys.exit(EXIT_STATUS["cancelled"])
     for note in outcome.inexact:
-        click.echo(text.line(note), err=True)
+        click.echo(text.line(note, 2000), err=True)
     job.screen.display.end(outcome.run_id, outcome.status, outcome.result, outcome.error)
     sys.exit(EXIT_STATUS.get(outcome.status, 1))
 

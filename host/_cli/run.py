@@ -24,6 +24,7 @@ from .._config import Config
 from .._host import with_standard
 from .._texts import read_script, read_text
 from . import inputs
+from .displays import PlainDisplay
 from .questions import Questions
 from .screen import Screen, choose_display
 
@@ -70,6 +71,8 @@ def prepared(
         contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
         config = inputs.configure(**flags)
+        if isinstance(screen.display, PlainDisplay) and config.cells.get("keep_files"):
+            screen.display.files.keep_files = Path(config.cells["keep_files"])
         if head_start is not None:
             config = config.model_copy(update={"cells": config.cells | {"head_start": head_start}})
             if config.remote.get("url") or config.cells.keys() & {"python", "env"}:

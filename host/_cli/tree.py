@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from .._wording import BOOKKEEPING
 from . import text
 
 _FOLD_OVER = 6  # More siblings of one name than this are shown as a count.
@@ -35,16 +36,7 @@ class Node:
     @property
     def is_routine(self) -> bool:
         """Bookkeeping, which is a call only so that it is recorded."""
-        return self.kind in (
-            "catalogue",
-            "autonomy",
-            "inbox",
-            "limits",
-            "skills",
-            "toolset",
-            "prompt",
-            "evidence",
-        )
+        return self.kind in BOOKKEEPING
 
     @property
     def title(self) -> str:

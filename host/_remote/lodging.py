@@ -3,25 +3,27 @@
 import contextlib
 import math
 import os
+import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import anyio
 import anyio.abc
 import anyio.to_thread
 import attrs
 
-from cellbus.bus import Signal, encode
+from cellbus.bus import Signal, decode, encode
 from cellbus.plugins.cells._settings import CellSettings
 from cellbus.sandbox import Cell, Options, Pool, ProtocolError, Session, Turn, open_pool
 
 from .assignments import Assignment
 from .lines import Line
-from .wire import Errand, HoldSession, ReadPart, TakeTurn
+from .wire import Errand, HoldSession, ReadPart, ReadSize, TakeTurn, WritePart
 
 _MAX_IDLE_POOLS, _PRINTS_AHEAD = 3, 256
+_MAX_UPLOADS, _PART_BYTES = 16, 4 << 20
 
 
 def capped(asked: dict[str, Any], own: CellSettings) -> Options:
@@ -53,6 +55,26 @@ class _Room:
     idle_since: float
     is_running: bool = False
     change: Signal = attrs.Factory(Signal)
+    uploads: dict[str, IO[bytes]] = attrs.Factory(dict)
+
+    async def serve_file(self, work: ReadPart | ReadSize | WritePart) -> Any:
+        if isinstance(work, ReadPart):
+            return encode(await self.session.read(work.name, work.offset, work.size))
+        if isinstance(work, ReadSize):
+            return await self.session.size(work.name)
+        if (file := self.uploads.pop(work.upload, None)) is None:
+            file = await anyio.to_thread.run_sync(tempfile.TemporaryFile)
+        self.uploads[work.upload] = file
+        if (
+            len(self.uploads) > _MAX_UPLOADS
+        ):  # Its host has given up on the one that waited longest.
+            self.uploads.pop(next(iter(self.uploads))).close()
+        await anyio.to_thread.run_sync(lambda: file.write(decode(work.data)))
+        if work.is_last:
+            with self.uploads.pop(work.upload):
+                file.seek(0)
+                await self.session.write(work.name, iter(lambda: file.read(_PART_BYTES), b""))
+        return None
 
 
 @attrs.define
@@ -101,9 +123,8 @@ class Lodging:
         """Keep a session until its host ends it, it is idle too long, or this worker drains."""
         async with self._session(work.settings) as (session, options):
             room = _Room(session, options.max_output_bytes, anyio.current_time())
-            job.send(
-                "taken", {"has_grants": bool(options.write or options.net or options.unconfined)}
-            )
+            has_grants = bool(options.write or options.net or options.unconfined)
+            job.send("taken", {"has_grants": has_grants, "is_current": True})
             self._rooms[job.line, job.id] = room
             try:
                 while room.is_running or not self._draining:
@@ -114,14 +135,17 @@ class Lodging:
                         await room.change.wait()
             finally:
                 del self._rooms[job.line, job.id]
+                for file in room.uploads.values():
+                    file.close()
 
     async def serve(self, job: Assignment, errand: Errand) -> dict[str, Any]:
         room, work = self._rooms.get((job.line, errand.session)), errand.work
         if room is None or (isinstance(work, TakeTurn) and room.is_running):
             return {"gone": True}
-        if isinstance(work, ReadPart):
+        if not isinstance(work, TakeTurn):
+            room.idle_since = anyio.current_time()
             try:
-                return {"data": encode(await room.session.read(work.name, work.offset, work.size))}
+                return {"data": await room.serve_file(work)}
             except OSError as error:
                 return {"error": error.strerror}
         room.is_running = True
@@ -134,7 +158,9 @@ class Lodging:
     async def _take_turn(self, job: Assignment, room: _Room, work: TakeTurn) -> dict[str, Any]:
         limit_s, limit = self.settings.limit_s, self.settings.max_script_bytes
         cell = Cell(work.code, limit_s, work.filename, work.first_line, work.context, work.seed)
-        turn, starting = Turn(cell, _Relay(job), room.max_output_bytes), anyio.CancelScope()
+        cell.display_limits, cell.forget = work.display_limits, work.forget or ()
+        relay, starting = _Relay(job), anyio.CancelScope()
+        turn = Turn(cell, relay, room.max_output_bytes, on_note=relay.note)
 
         def stop(reason: Any) -> None:
             match reason:
@@ -153,7 +179,13 @@ class Lodging:
         else:
             with starting:
                 await room.session.run(turn)
+        setback = turn.setback
+        newer = {
+            "lost_variables": setback.lost_variables if setback else (),
+            "unprotected": turn.unprotected,
+        }
         return {
+            **({} if work.forget is None else newer),
             "status": turn.status or "cancelled",
             "error": turn.error,
             "value": encode(turn.value),
@@ -161,7 +193,7 @@ class Lodging:
             "began": bool(turn.number),
             "changed": turn.changed,
             "files": turn.files,
-            "setback": turn.setback and attrs.astuple(turn.setback),
+            "setback": setback and (setback.after_cell, setback.lost),
         }
 
 
@@ -193,7 +225,13 @@ class _Relay:
             self._busy -= 1
 
     async def print(self, stream: str, text: str) -> None:
-        self._job.send("print", [stream, text])
+        await self._pass_on([stream, text])
+
+    async def note(self, op: str, data: Any) -> None:
+        await self._pass_on(["note", op, encode(data)])
+
+    async def _pass_on(self, said: list[Any]) -> None:
+        self._job.send("print", said)
         self._prints += 1
         if self._prints % _PRINTS_AHEAD == 0:
             with anyio.move_on_after(self._job.line.dead_s):
@@ -211,4 +249,6 @@ class _Relay:
                 self._clock.deadline = anyio.current_time() + left_s
         if "expel" in reply:
             raise ProtocolError(reply["expel"])
+        if "parts" in reply:
+            reply["parts"] = await anyio.to_thread.run_sync(decode, reply["parts"])
         return reply

@@ -47,14 +47,22 @@ class Past:
     steps: list[Step] = attrs.Factory(list)
     inexact: str | None = None  # Why it can't be done again.
     _size: int = 0
+    _has_files: bool = False  # They stay when the variables go.
+
+    def give_up(self, why: str) -> None:
+        """Something has happened that running the cells again would not repeat."""
+        self.steps, self._size, self._has_files = [], 0, True
+        self.inexact = why
 
     def add(self, step: Step, turn: Turn) -> None:
         setback, ended_itself = turn.setback, turn.status in ("ok", "error")
         if setback is not None:
-            if setback.after_cell in (None, 0):
+            if setback.after_cell in (None, 0) and not self._has_files:
                 self.inexact = None
             self.steps = [each for each in self.steps if each.number <= (setback.after_cell or 0)]
             self._size = sum(each.size for each in self.steps)
+            if setback.lost_variables:
+                self.inexact = self.inexact or "some of its variables were lost before"
         if ended_itself:
             step.outcome = _outcome(turn)
             step.size += len(step.cell.code)

@@ -2,23 +2,27 @@
 
 import contextlib
 import errno
-from collections.abc import AsyncIterator
-from typing import Any
+import json
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+from typing import IO, Any
 
 import anyio
+import anyio.to_thread
 import attrs
 
-from cellbus.bus import decode
+from cellbus.bus import decode, encode
 from cellbus.kernel import CallFailed
-from cellbus.sandbox import Options, ProtocolError, SandboxError, Setback, Turn
+from cellbus.sandbox import Options, ProtocolError, SandboxError, SaveError, Setback, Turn
 
 from .dispatch import Dispatcher, Ticket
 from .past import Past, Prompter, Step
-from .wire import TurnTaken
+from .wire import TurnTaken, new_id
 
 _MAX_TRIES = 3
 _STOP_TIMEOUT_S = 30  # Beyond the grace. Only a worker that lives and yet doesn't answer needs it.
 _WENT_AWAY = "The session's remote worker went away."
+_TOO_OLD = "The session's remote worker has an older cellbus, which can't do that. Upgrade it"
 
 
 @attrs.define
@@ -88,6 +92,23 @@ class RemoteSession:
                     self._lose("no other worker could take it in time")
                 self.cells, turn.setback, self.setback = turn.number, self.setback, None
 
+    async def start(self) -> None:
+        await self._settle()
+
+    async def save(self, file: IO[bytes], max_bytes: int) -> Setback:
+        raise SaveError("sessions on remote workers are not saved")
+
+    async def load(self, file: IO[bytes], after_cell: int) -> Setback:
+        raise SaveError("remote workers load no saves")
+
+    def use_environment(self, folder: Path, preload: tuple[str, ...] = ()) -> None:
+        raise SandboxError("Packages on demand don't reach remote workers.")
+
+    @property
+    def _is_current(self) -> bool:
+        """A worker of the first release knows nothing of displays, or of files on their way in."""
+        return self._hold is not None and bool(self._hold.terms.get("is_current"))
+
     async def _settle(self) -> None:
         """Have a worker hold the session, with the variables that it had, if that can be."""
         for _ in range(_MAX_TRIES):
@@ -156,7 +177,10 @@ class RemoteSession:
         context = None if step.context is self._context_sent else step.context
         work = {"do": "turn", "number": step.number, "code": cell.code, "context": context}
         where = {"filename": cell.filename, "first_line": cell.first_line, "seed": cell.seed}
-        ticket, talk = self._send(work | where), _Talk(turn, step if is_live else None)
+        if self._is_current:
+            work |= {"display_limits": cell.display_limits, "forget": cell.forget}
+        ticket = self._send(work | where)
+        talk = _Talk(turn, step if is_live else None, self._is_current)
         try:
             with turn.host.move_on_after(cell.limit_s) as turn.scope:
                 await ticket.attend(talk.answer, talk.hear)
@@ -198,7 +222,8 @@ class RemoteSession:
         if taken.began:
             turn.number, turn.changed, turn.files = step.number, taken.changed, taken.files
             self._context_sent = step.context
-            turn.setback = taken.setback and Setback(*taken.setback)
+            turn.setback = taken.setback and Setback(*taken.setback, taken.lost_variables)
+            turn.unprotected = taken.unprotected
             if is_live:
                 self._past.add(step, turn)
                 if turn.setback is not None:
@@ -206,13 +231,29 @@ class RemoteSession:
         return True
 
     async def read(self, name: str, offset: int, size: int) -> bytes:
-        ticket = self._send({"do": "read", "name": name, "offset": offset, "size": size})
+        return bytes(await self._ask_of_file(do="read", name=name, offset=offset, size=size))
+
+    async def size(self, name: str) -> int:
+        """An older worker can't say, and a file's size is then checked as it is read."""
+        return int(await self._ask_of_file(do="size", name=name)) if self._is_current else 0
+
+    async def write(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
+        if not self._is_current:
+            raise OSError(errno.ENOTSUP, _TOO_OLD)
+        self._past.give_up("a file was copied into it")
+        left, work = iter(parts), {"do": "write", "name": name, "upload": new_id()}
+        while part := await anyio.to_thread.run_sync(lambda: bytes(next(left, b""))):
+            await self._ask_of_file(**work, data=encode(part), is_last=False)
+        await self._ask_of_file(**work, data=encode(b""), is_last=True)
+
+    async def _ask_of_file(self, **work: Any) -> Any:
+        ticket = self._send(work)
         try:
             await ticket.attend()
         finally:
             ticket.close()
         match decode(ticket.result):
-            case {"data": bytes(data)}:
+            case {"data": data}:
                 return data
             case {"error": str(why)}:
                 raise OSError(errno.EIO, why)
@@ -240,6 +281,7 @@ class _Talk:
 
     _turn: Turn
     _step: Step | None
+    _takes_parts: bool
     has_acted: bool = False
 
     async def hear(self, data: Any) -> None:
@@ -249,6 +291,10 @@ class _Talk:
                 self._turn.output[stream].append(text)
                 self._turn.output_bytes += len(text)
                 await self._turn.host.print(stream, text)
+            case ["note", str(op), said] if self._turn.on_note is not None:
+                self.has_acted = True
+                with contextlib.suppress(ProtocolError):
+                    await self._turn.on_note(op, decode(said))
 
     async def answer(self, question: Any) -> Any:
         self.has_acted, host = True, self._turn.host
@@ -260,6 +306,25 @@ class _Talk:
             return {"expel": str(error)}
         if self._turn.status is not None:
             await anyio.sleep_forever()  # It is about to be stopped, and gets no answer.
+        if "parts" in reply:
+            reply = await anyio.to_thread.run_sync(self._as_json, reply)
         if self._step is not None:
             self._step.note(op, data, reply)
         return reply
+
+    def _as_json(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """Redis carries no raw parts. For a worker of the first release they go back into the value."""
+        parts = reply["parts"]
+        if self._takes_parts:
+            return reply | {"parts": encode(parts)}
+
+        def inline(tagged: dict[str, Any]) -> Any:
+            place = tagged.get("$bytes")
+            return encode(parts[place]) if isinstance(place, int) else tagged
+
+        def whole(one: dict[str, Any]) -> dict[str, Any]:
+            if "json" not in one:
+                return one
+            return {"value": json.loads(parts[one["json"]], object_hook=inline)}
+
+        return {"results": [*map(whole, reply["results"])]} if "results" in reply else whole(reply)

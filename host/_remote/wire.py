@@ -128,6 +128,9 @@ class TakeTurn(Message):
     first_line: int
     context: Any
     seed: int
+    # Sent only to a worker that said "is_current", which then adds `TurnTaken`'s last fields.
+    display_limits: tuple[int, int] | None = None
+    forget: tuple[str, ...] | None = None
 
 
 class ReadPart(Message):
@@ -137,11 +140,26 @@ class ReadPart(Message):
     size: int = Field(ge=0, le=32 << 20)
 
 
+class ReadSize(Message):
+    do: Literal["size"] = "size"
+    name: str
+
+
+class WritePart(Message):
+    """The parts of a file come in order, and the file appears with the last."""
+
+    do: Literal["write"] = "write"
+    name: str
+    upload: Id
+    data: Any
+    is_last: bool
+
+
 class Errand(Message):
     """A job for the worker that holds a session."""
 
     session: Id
-    work: TakeTurn | ReadPart = Field(discriminator="do")
+    work: TakeTurn | ReadPart | ReadSize | WritePart = Field(discriminator="do")
 
 
 class TurnTaken(Message):
@@ -153,6 +171,8 @@ class TurnTaken(Message):
     changed: tuple[str, ...]
     files: dict[str, int] | None
     setback: tuple[int | None, tuple[str, ...]] | None
+    lost_variables: tuple[str, ...] = ()
+    unprotected: str | None = None
 
 
 class Packet(Message):

@@ -39,7 +39,7 @@ def call_in_full(records: Records, run_id: str, call: CallRecord) -> dict[str, A
         " AND type NOT IN ('cell.printed', 'text.streamed') ORDER BY seq LIMIT ?",
         (run_id, call.call_id, _MAX_EVENTS_OF_A_CALL),
     )
-    events = [{"type": kind, "data": json.loads(data)} for kind, data in rows]
+    events = [{"type": kind, "data": records.parse(data)} for kind, data in rows]
     if call.status == "running":
         query = (
             "SELECT data FROM entries WHERE run_id = ? AND call_id = ?"

@@ -1,7 +1,7 @@
 "use strict";
 // Recorded text reaches the page only through `el`, as text nodes.
 const ROW = 26, MAX_TEXT = 200000;
-const ROUTINE = new Set(["catalogue", "autonomy", "inbox", "limits", "skills", "toolset", "prompt", "evidence"]);
+const ROUTINE = new Set(["catalogue", "autonomy", "inbox", "limits", "skills", "toolset", "prompt", "evidence", "header"]);
 const $ = (id) => document.getElementById(id);
 const embedded = JSON.parse($("data").textContent);
 const address = new URLSearchParams(location.hash.slice(1));
@@ -156,15 +156,32 @@ function transcript({ request, reply }) {
   })];
 }
 
+const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+const picture = (src, alt) => Object.assign(el("img", ""), { src, alt });
+
+// A cell's HTML gets a frame that can run and fetch nothing, and its SVG is only ever an image.
+function display({ data }) {
+  const type = PICTURES.find((each) => data[each]?.$bytes), alt = data["text/plain"] ?? "";
+  if (type) return picture(`data:${type};base64,${data[type].$bytes}`, alt);
+  if (data["image/svg+xml"]) return picture(`data:image/svg+xml,${encodeURIComponent(data["image/svg+xml"])}`, alt);
+  if (!data["text/html"]) return el("pre", "", asText(data["text/markdown"] ?? data["text/latex"] ?? data["application/json"] ?? alt));
+  const frame = el("iframe", "");
+  frame.setAttribute("sandbox", "");
+  return Object.assign(frame, { title: "A cell's HTML", srcdoc: data["text/html"].replace(/<style[^]*?<\/style>|<script[^]*?<\/script>/gi, "") });
+}
+
 async function body(pane, call, full) {
   const result = full.reply ?? full.partial;
   if (full.request_type === "run.cell") {
     const pictures = full.events.filter(({ type, data }) => type === "cell.drew" && /^image\/\w+$/.test(data.media_type));
+    const displays = result?.displays ?? full.events.filter(({ type }) => type === "cell.displayed").map(({ data }) => data.display);
     return [
       ...section("Code", full.request.code), ...section("Output", (result?.stdout ?? "") + (result?.stderr ?? "")),
       ...section("Error", result?.error, "error"), ...section("Value", result?.answer ?? result?.value),
       ...section("Changed variables", result?.variables_changed?.join(", ")), ...section("Lost", result?.lost?.join("\n")),
-      ...pictures.flatMap(({ data }) => [el("h3", "", data.path), Object.assign(el("img", ""), { alt: data.path, src: `data:${data.media_type};base64,${data.data.$bytes}` })]),
+      ...section("Unprotected", result?.unprotected),
+      ...(displays.length ? [el("h3", "", "Displays"), ...displays.map(display)] : []),
+      ...pictures.flatMap(({ data }) => [el("h3", "", data.path), picture(`data:${data.media_type};base64,${data.data.$bytes}`, data.path)]),
     ];
   }
   if (full.request_type === "query.model") return transcript(full);

@@ -89,7 +89,7 @@ async def preview_agent(request: PreviewAgent, ctx: Context) -> QueryModel:
     return QueryModel(
         model=agent.model or "default",
         system=await _offering.prepare(turn, AskAgent(agent=agent.id), ctx),
-        tools=tuple(turn.tools.values()),
+        tools=turn.listed_tools,
         temperature=agent.temperature,
     )
 

@@ -92,7 +92,7 @@ class Loop:
         query = self._query(
             messages=tuple(history),
             system=self.system or None,
-            tools=tuple(self.turn.tools.values()),
+            tools=self.turn.listed_tools,
             may_use_tools=not self.turn.wrapping_up,
             temperature=self.turn.agent.temperature,
         )

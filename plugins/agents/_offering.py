@@ -58,6 +58,7 @@ async def prepare(turn: Turn, request: AskAgent, ctx: Context) -> str:
         )
         for name, tool in offered.items()
     }
+    turn.unlisted = {name for name, tool in offered.items() if not tool.about.get("listed", True)}
     servers = {tool.about["server"] for tool in offered.values() if "server" in tool.about}
     sections = _prompts.own_sections(turn, skill, known, sorted(servers))
     answered = {each.target for each in handlers if each.kind == "prompt"}
@@ -73,6 +74,8 @@ async def _usable_tools(handlers: Sequence[HandlerInfo], ctx: Context) -> dict[s
     read_only = "autonomy" in kinds and await ctx.call(ReadAutonomy()) == "read-only"
     if read_only or not ctx.settings.cells or "cell" not in kinds:
         tools.pop("run_cell", None)
+        if "install_packages" in tools and tools["install_packages"].plugin == "installer":
+            del tools["install_packages"]
     return {name: tool for name, tool in tools.items() if tool.effect == "read" or not read_only}
 
 

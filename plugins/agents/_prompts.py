@@ -18,6 +18,7 @@ _CELLS = """\
 In a cell, `tools.NAME(**arguments)` calls one of your tools and returns plain data, or raises `CallError`.
 `tool_call_batched([{"tool": NAME, "arguments": {...}}, ...])` makes calls side by side.
 `model_query(prompt, schema=None)` asks a model, and `model_query_batched` takes a list of such dicts.
+`display(x)` and `plt.show()` show the user a table or a chart.
 `graph_run(steps)` runs steps that depend on each other: `print(graph_run.__doc__)` says how.
 A cell can't open the workspace or the network itself: use tools. Print only what you need to see."""
 
@@ -79,6 +80,10 @@ def _applicable(prompt: str, turn: Turn) -> str:
 
 def _cells(turn: Turn) -> str:
     text = _CELLS
+    if "copy_in" in turn.unlisted:
+        text += "\n`copy_in(path)` brings a file of the workspace into the cell's folder, binary or not."
+    if "copy_out" in turn.unlisted:
+        text += "\n`copy_out(path)` puts a file that the cell made into the workspace."
     if turn.delegates:
         text += (
             "\n`agent_query(agent, prompt)` waits for a sub-agent; so does `agent_query_batched`."
@@ -97,7 +102,18 @@ def news(inbox: Inbox, mail: list[str]) -> str:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(encode(value), ensure_ascii=False)
+    readable = _with_tables_as_text(encode(value))
+    return readable if isinstance(readable, str) else json.dumps(readable, ensure_ascii=False)
+
+
+def _with_tables_as_text(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_with_tables_as_text(each) for each in data]
+    if not isinstance(data, dict):
+        return data
+    if "$bytes" in data and "table" in data:
+        return data["text"]
+    return {key: _with_tables_as_text(each) for key, each in data.items()}
 
 
 def cut(text: str, limit: int | None) -> str:

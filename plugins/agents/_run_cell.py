@@ -35,6 +35,7 @@ async def run_cell(
 def _report(result: CellResult, limits: dict[str, float], room: int) -> str:
     calls = Counter(f"{call.name} {call.status}" for call in result.calls)
     value = result.answer if result.answered else result.value
+    shown = [str(each.data.get("text/plain", "")) for each in result.displays if not each.is_value]
     sections = {
         "status": result.status,
         "variables": "" if result.state == "kept" else f"{result.state}. {' '.join(result.lost)}",
@@ -42,6 +43,8 @@ def _report(result: CellResult, limits: dict[str, float], room: int) -> str:
         "stderr": result.stderr,
         "error": result.error,
         "answer" if result.answered else "value": "" if value is None else _prompts.as_text(value),
+        "shown to the user": "\n".join(shown),
+        "unprotected": result.unprotected,
         "changed": ", ".join(result.variables_changed),
         "files": ", ".join(file.path for file in result.files),
         "calls": ", ".join(f"{call} x{count}" for call, count in calls.items()),

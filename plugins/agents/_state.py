@@ -103,6 +103,7 @@ class Turn:
     conversation: Conversation
     depth: int
     tools: dict[str, ToolSpec] = attrs.Factory(dict)
+    unlisted: set[str] = attrs.Factory(set)  # Those of its tools that only its cells call.
     delegates: list[str] = attrs.Factory(list)  # The ids of the sub-agents that it is offered.
     evidence: Evidence = attrs.Factory(Evidence)
     handoff: list[ProposedStep] = attrs.Factory(list)
@@ -110,6 +111,10 @@ class Turn:
     slowest_s: float | None = None
     question: str | None = None
     started: list[CallHandle[AgentReply]] = attrs.Factory(list)
+
+    @property
+    def listed_tools(self) -> tuple[ToolSpec, ...]:
+        return tuple(spec for name, spec in self.tools.items() if name not in self.unlisted)
 
 
 @attrs.define

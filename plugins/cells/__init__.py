@@ -6,23 +6,28 @@ from typing import Any
 
 import anyio
 
-from cellbus.kernel import CallFailed, Context, Plugin
+from cellbus.kernel import Context, Plugin
 from cellbus.plugins.contracts import (
+    AddPackages,
+    CheckPackages,
     CloseSession,
     ListSessions,
     ReadCellFile,
     ReadCellLimits,
     RunCell,
     SessionInfo,
+    TakeCellFile,
+    WriteCellFile,
+    tool,
 )
 from cellbus.sandbox import open_pool
 
-from . import _files
+from . import _files, _packages
 from ._running import check_not_inside, run_cell
 from ._sessions import Sessions
 from ._settings import CellSettings
 
-__all__ = ["cells"]
+__all__ = ["cells", "installer"]
 
 
 def cells(**settings: Any) -> Plugin:
@@ -32,36 +37,42 @@ def cells(**settings: Any) -> Plugin:
     plugin.handle(RunCell, effect="read", replay="rerun")(run_cell)
     plugin.handle(CloseSession, effect="read", replay="rerun")(close_session)
     plugin.handle(ListSessions, effect="read")(list_sessions)
-    plugin.handle(ReadCellFile, effect="read")(read_cell_file)
     plugin.handle(ReadCellLimits, effect="read")(read_limits)
+    plugin.handle(ReadCellFile, effect="read")(_files.read_cell_file)
+    plugin.handle(TakeCellFile, effect="read")(_files.take_cell_file)
+    plugin.handle(WriteCellFile, effect="read", replay="rerun")(_files.write_cell_file)
+    plugin.handle(AddPackages, effect="read", replay="rerun")(_packages.add_packages)
+    plugin.handle(_packages.InstallPackages, effect="read")(_packages.install)
+    plugin.handle(CheckPackages, effect="read")(_packages.check_packages)
     return plugin.configure(**settings)
 
 
+def installer() -> Plugin:
+    """Make the plugin with the tool `install_packages`, by which models and scripts ask for them."""
+    plugin = Plugin("installer")
+    tool(plugin, effect="external", replay="rerun")(_packages.install_packages)
+    return plugin
+
+
 async def _lifespan(ctx: Context) -> AsyncIterator[Sessions]:
+    settings: CellSettings = ctx.settings
     hidden = [] if ctx.journal is None else [ctx.journal]
-    harmless = ctx.settings.model_copy(
+    # With packages, each worker preloads for itself, for their code may run only confined.
+    has_packages = settings.packages or settings.recorded_packages
+    options = settings.model_copy(update={"preload": ()}) if has_packages else settings
+    harmless = options.model_copy(
         update={"write": (), "net": False, "unconfined": False, "head_start": None}
     )
     opener = open_pool if (remote := ctx.state_of("remote")) is None else remote.open_pool
     async with (
-        opener(ctx.settings, hidden) as pool,
+        opener(options, hidden, spare=not has_packages) as pool,
         opener(harmless, hidden, spare=False) as harmless_pool,
         anyio.create_task_group() as tasks,
     ):
-        sessions = Sessions(pool, harmless_pool, ctx.settings)
+        sessions = Sessions(pool, harmless_pool, settings, tasks)
         tasks.start_soon(sessions.expire)
         yield sessions
         tasks.cancel_scope.cancel()
-
-
-async def read_cell_file(request: ReadCellFile, ctx: Context) -> bytes:
-    seat = ctx.state.of(ctx).seats.get(request.session)
-    if seat is None or seat.session is None:
-        raise CallFailed(f"This run has no live session named {request.session!r}.")
-    try:
-        return await _files.read(seat.session, request.path, ctx.settings.max_value_bytes)
-    except OSError as error:
-        raise CallFailed(f"Can't read {request.path!r}: {error.strerror}.") from None
 
 
 async def list_sessions(request: ListSessions, ctx: Context) -> list[SessionInfo]:
@@ -81,10 +92,11 @@ async def list_sessions(request: ListSessions, ctx: Context) -> list[SessionInfo
 async def close_session(request: CloseSession, ctx: Context) -> bool:
     check_not_inside(request.session, ctx)
     seat = ctx.state.of(ctx).seats.get(request.session)
-    if seat is None or seat.session is None:
+    if seat is None:
         return False
+    was_open = seat.is_open_or_saved
     await ctx.state.close(seat, "The session was closed.")
-    return True
+    return bool(was_open)
 
 
 async def read_limits(request: ReadCellLimits, ctx: Context) -> dict[str, float]:

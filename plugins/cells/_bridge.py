@@ -1,20 +1,40 @@
 """Turns what a running cell asks for into calls and events."""
 
+import threading
 import time
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import anyio
+import anyio.to_thread
 from pydantic import ValidationError
 
-from cellbus.bus import CallStatus, encode
-from cellbus.kernel import CallError, CallFailed, Context, ListHandlers, ReadClock, describe
-from cellbus.plugins.contracts import CellCall, CellPrinted, Emitted, NarrowTools
+from cellbus.bus import Blob, CallStatus, encode, is_large, json_pieces
+from cellbus.kernel import (
+    CallError,
+    CallFailed,
+    Context,
+    ListHandlers,
+    NoHandler,
+    ReadClock,
+    Request,
+    describe,
+)
+from cellbus.plugins.contracts import (
+    CallTool,
+    CellCall,
+    CellDisplayed,
+    CellPrinted,
+    Display,
+    Emitted,
+    NarrowTools,
+)
 from cellbus.sandbox import Cell, ProtocolError, Turn
 
+from . import _files
 from ._graphs import read_graph, run_graph
 from ._requests import REQUESTS, value_of
-from ._sessions import RunCells
+from ._seats import Seat
 from ._settings import CellSettings
 
 Reply = dict[str, Any]
@@ -24,13 +44,15 @@ _EVENT_BYTES = 50  # What an emit counts for, beside its data.
 class Bridge:
     """One cell's host, in the sandbox's sense."""
 
-    def __init__(self, ctx: Context, session: str, cell: Cell, run: RunCells, muted: bool) -> None:
+    def __init__(self, ctx: Context, seat: Seat, cell: Cell, muted: bool) -> None:
         self.muted = muted
-        self._ctx, self.session, self._run = ctx, session, run
+        self.displays: list[Display] = []
+        self._ctx, self._seat, self.session, self._run = ctx, seat, seat.name, seat.run
         self._settings: CellSettings = ctx.settings
         self._calls: list[CellCall | None] = []
-        self._asked = 0
-        self.turn = Turn(cell, self, self._settings.max_output_bytes)
+        self._adding = threading.Lock()
+        self._asked = self._display_bytes = 0
+        self.turn = Turn(cell, self, self._settings.max_output_bytes, on_note=self._hear)
 
     @property
     def calls(self) -> tuple[CellCall, ...]:
@@ -46,11 +68,44 @@ class Bridge:
         if not self.muted:
             await self._ctx.publish(CellPrinted(session=self.session, stream=stream, text=text))
 
+    async def _hear(self, op: str, data: Any) -> None:
+        try:
+            if op == "shown":
+                if problem := await self.show(Display.model_validate(data, strict=True)):
+                    self.turn.stop("limit", problem)
+                return
+            event = CellPrinted(session=self.session, **data)
+        except (TypeError, ValueError):
+            raise ProtocolError("a malformed note") from None
+        if self.turn.spend_output(len(event.text)) and not self.muted:
+            await self._ctx.publish(event)
+
+    async def show(self, display: Display) -> str | None:
+        """Return which limit it would pass, if any."""
+        size = self._display_bytes + sum(map(len, display.data.values()))
+        if len(self.displays) >= (limit := self._settings.max_displays):
+            return f"The cell passed max_displays ({limit})."
+        if size > (limit := self._settings.max_display_bytes):
+            return f"The cell's displays passed max_display_bytes ({limit})."
+        self.displays.append(display)
+        self._display_bytes = size
+        if not self.muted:
+            await self._ctx.publish(CellDisplayed(session=self.session, display=display))
+        return None
+
     async def ask(self, op: str, data: Any) -> Reply:
         try:
             if op in REQUESTS:
-                return await self._call(op, data) if self._may_call(1) else {}
+                parts: list[bytes] = []
+                reply = await self._call(op, data, parts) if self._may_call(1) else {}
+                return reply | {"parts": parts} if parts else reply
             match op, data:
+                case "copy_in", {"path": str(path), "to": str(to)}:
+                    return await self._copy_in(path, to) if self._may_call(1) else {}
+                case "copy_out", {"path": str(), "source": str()}:
+                    return (
+                        {"value": encode(await self._copy(op, data))} if self._may_call(1) else {}
+                    )
                 case "batch", {"op": str(each), "items": list(items)} if each in REQUESTS:
                     return await self._batch(each, items)
                 case "graph", _:
@@ -71,7 +126,10 @@ class Bridge:
 
     async def _tools(self) -> list[str]:
         handlers = await self._ctx.call(ListHandlers())
-        names = [each.target for each in handlers if each.kind == "tool" and each.target]
+        tools = (
+            each for each in handlers if each.kind == "tool" and each.about.get("listed", True)
+        )
+        names = [each.target for each in tools if each.target]
         if any(each.kind == "toolset" for each in handlers):
             return list(await self._ctx.call(NarrowTools(names=tuple(names))))
         return names
@@ -95,23 +153,36 @@ class Bridge:
             await self._ctx.publish(event)
         return {"value": None}
 
+    async def _copy_in(self, path: str, to: str) -> Reply:
+        blob = await self._copy("copy_in", {"path": path})
+        if not isinstance(blob, Blob):
+            raise CallFailed("This host's tool copy_in is not the one that gives files to cells.")
+        await _files.put(self._seat, to, blob.parts(), blob.size, self._settings)
+        return {"value": None}
+
+    async def _copy(self, tool: str, arguments: dict[str, Any]) -> Any:
+        try:
+            return await self._perform("tool", tool, CallTool(name=tool, arguments=arguments))
+        except NoHandler:
+            raise NoHandler(f"{tool} needs a workspace, which the plugin `files` gives.") from None
+
     async def _batch(self, op: str, items: list[Any]) -> Reply:
         if len(items) > (limit := self._settings.max_batch):
             self.turn.stop("limit", f"A batch of {len(items)} is wider than max_batch ({limit}).")
         if not self._may_call(len(items)):
             return {}
         results: list[Reply] = [{}] * len(items)
-        pending = enumerate(items)
+        pending, parts = enumerate(items), list[bytes]()
 
         async def work() -> None:
             # All take from one iterator, so calls start in the batch's order on any scheduler.
             for index, item in pending:
-                results[index] = await self._call(op, item)
+                results[index] = await self._call(op, item, parts)
 
         async with anyio.create_task_group() as tasks:
             for _ in range(min(len(items), self._settings.max_concurrent_calls)):
                 tasks.start_soon(work)
-        return {"results": results}
+        return {"results": results, "parts": parts} if parts else {"results": results}
 
     async def _graph(self, given: Any) -> Reply:
         if isinstance(given, dict) and len(given) > (limit := self._settings.max_batch):
@@ -126,7 +197,8 @@ class Bridge:
         outcomes = await run_graph(steps, self._call, self._settings.max_concurrent_calls)
         return {"value": encode(outcomes)}
 
-    async def _call(self, op: str, item: Any) -> Reply:
+    async def _call(self, op: str, item: Any, parts: list[bytes] | None = None) -> Reply:
+        """A large value is added to `parts`, which travel raw beside the frame."""
         try:
             if not isinstance(item, dict):
                 raise ValueError(f"each call is a dict, not a {type(item).__name__}")
@@ -134,19 +206,41 @@ class Bridge:
         except ValueError as error:
             problem = describe(error) if isinstance(error, ValidationError) else error
             return {"error": f"Malformed {op} call: {problem}.", "status": "failed"}
+        try:
+            value = await self._perform(op, name, request)
+            if isinstance(value, Blob):
+                raise CallFailed("That is a file. To get one into a cell, write copy_in(PATH).")
+        except CallError as error:
+            return _failure(error)
+        if parts is None or not is_large(value):
+            return {"value": encode(value)}
+        return {"json": await anyio.to_thread.run_sync(_set_aside, value, parts, self._adding)}
+
+    async def _perform(self, op: str, name: str, request: Request[Any]) -> Any:
         place, began = len(self._calls), time.monotonic()
         self._calls.append(None)
         status: CallStatus = "cancelled"
         try:
             value = value_of(request, await self._ctx.call(request))
             status = "ok"
-            return {"value": encode(value)}
+            return value
         except CallError as error:
             status = error.status
-            return _failure(error)
+            raise
         finally:
             elapsed_s = time.monotonic() - began
             self._calls[place] = CellCall(kind=op, name=name, status=status, elapsed_s=elapsed_s)
+
+
+def _set_aside(value: Any, parts: list[bytes], adding: threading.Lock) -> int:
+    """Add a value's large bytes and then its JSON to the parts, and return the place of that."""
+
+    def add(data: bytes) -> int:
+        with adding:
+            parts.append(data)
+            return len(parts) - 1
+
+    return add(b"".join(piece.encode() for piece in json_pieces(encode(value, keep=add))))
 
 
 def _failure(error: CallError) -> Reply:

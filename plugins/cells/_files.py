@@ -1,22 +1,107 @@
-"""Fetching what a cell wrote, from a session on this machine or another."""
+"""Files into and out of a session, on this machine or another."""
 
+import contextlib
 import errno
+import io
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 
 import anyio
+import anyio.from_thread
+import anyio.to_thread
 
-from ._sessions import AnySession
+from cellbus.bus import Blob, JournalError
+from cellbus.kernel import CallFailed, Context, LimitExceeded
+from cellbus.plugins.contracts import ReadCellFile, TakeCellFile, WriteCellFile
+from cellbus.sandbox import SandboxError
+
+from . import _packages
+from ._seats import AnySession, Seat
+from ._settings import CellSettings
 
 _PART_BYTES = 4 << 20
 
 
+async def write_cell_file(request: WriteCellFile, ctx: Context) -> None:
+    own, data = ctx.state.of(ctx), memoryview(request.data)
+    _check_size(request.path, len(data), ctx.settings)
+    if not own.packages.has_the_hosts:
+        await _packages.prepare(own.packages, ctx)
+    seat = own.seat(request.session)
+    async with _using(seat, ctx):
+        parts = (data[n : n + _PART_BYTES] for n in range(0, len(data), _PART_BYTES))
+        await put(seat, request.path, parts, len(data), ctx.settings)
+
+
+async def put(
+    seat: Seat, path: str, parts: Iterable[bytes | memoryview], size: int, settings: CellSettings
+) -> None:
+    _check_size(path, size, settings)
+    try:
+        if seat.session is None:
+            raise OSError(errno.ENOENT, "The session is closed")
+        await seat.session.write(path, parts)
+    except (OSError, JournalError) as error:
+        raise CallFailed(f"Can't write {path!r}: {_cause(error)}.") from None
+    seat.given[path.removeprefix("./")] = size
+
+
+async def read_cell_file(request: ReadCellFile, ctx: Context) -> bytes:
+    async with _reading(request.session, request.path, ctx) as session:
+        return await read(session, request.path, ctx.settings.max_copy_bytes)
+
+
+async def take_cell_file(request: TakeCellFile, ctx: Context) -> Blob:
+    def parts(session: AnySession) -> Iterator[bytes]:
+        offset = 0
+        while part := anyio.from_thread.run(session.read, request.path, offset, _PART_BYTES):
+            _check_size(request.path, offset := offset + len(part), ctx.settings)
+            yield part
+
+    async with _reading(request.session, request.path, ctx) as session:
+        return await anyio.to_thread.run_sync(ctx.files.store, parts(session))
+
+
+@contextlib.asynccontextmanager
+async def _reading(name: str, path: str, ctx: Context) -> AsyncIterator[AnySession]:
+    seat = ctx.state.of(ctx).seats.get(name)
+    if seat is None or not seat.is_open_or_saved:
+        raise CallFailed(f"This run has no live session named {name!r}.")
+    async with _using(seat, ctx) as session:
+        try:
+            if (size := await session.size(path)) > (limit := ctx.settings.max_copy_bytes):
+                raise OSError(errno.EFBIG, f"It has {size} bytes, over max_copy_bytes ({limit})")
+            yield session
+        except OSError as error:
+            raise CallFailed(f"Can't read {path!r}: {_cause(error)}.") from None
+
+
+@contextlib.asynccontextmanager
+async def _using(seat: Seat, ctx: Context) -> AsyncIterator[AnySession]:
+    try:
+        async with ctx.state.using(seat) as session:
+            yield session
+    except SandboxError as error:
+        raise CallFailed(str(error)) from error
+
+
+def _check_size(path: str, size: int, settings: CellSettings) -> None:
+    for name in ("max_copy_bytes", "max_file_bytes"):
+        if size > (limit := getattr(settings, name)):
+            raise LimitExceeded(f"{path!r} is over {name} ({limit}).")
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).rstrip(".")
+
+
 async def read(session: AnySession, name: str, limit: int) -> bytes:
-    data = bytearray()
-    while len(data) <= limit:
-        data += (part := await session.read(name, len(data), _PART_BYTES))
-        if len(part) < _PART_BYTES and len(data) <= limit:
-            return bytes(data)
-    raise OSError(errno.EFBIG, f"It is over max_value_bytes ({limit})")
+    data = io.BytesIO()  # Its `getvalue` makes no copy.
+    while data.tell() <= limit:
+        part = await session.read(name, data.tell(), _PART_BYTES)
+        if data.write(part) < _PART_BYTES and data.tell() <= limit:
+            return data.getvalue()
+    raise OSError(errno.EFBIG, f"It is over {limit} bytes")
 
 
 async def keep(session: AnySession, name: str, folder: Path) -> str | None:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Awaitable, Callable
 
 from cellbus.bus import encode
-from cellbus.kernel import Context
-from cellbus.plugins.contracts import CellFailed, CellPrinted, CellResult, RunCell
+from cellbus.kernel import Context, Recorded
+from cellbus.plugins.contracts import CellDisplayed, CellFailed, CellPrinted, CellResult, RunCell
 
-from ._sessions import Seat
+from ._seats import Seat
 
 _COMPARED = ("status", "value", "answer", "answered", "stdout", "stderr", "error")
 _INCIDENTAL = re.compile(r"0x[0-9a-f]{6,}|cellbus-scratch-[\w-]+/\d+")
@@ -31,6 +31,7 @@ async def repeat(
         recorded.keep()
     if was.state == "lost":
         await ctx.state.close(seat, "It was lost in the recording.")
+    seat.forget += was.lost_variables
     if stopped:
         if was.number:
             recorded.note_inexact(
@@ -45,6 +46,8 @@ async def repeat(
         await _echo(was, request.session, ctx)
         return was
     now = await run()
+    if recorded.is_older and _same_but_for_advice(now.error, was.error):
+        now = now.model_copy(update={"error": was.error})
     if _essence(now) == _essence(was):
         return was
     if settings.had_grants or seat.without_grants:
@@ -55,6 +58,23 @@ async def repeat(
         seat.inexact = True
         return was
     return was.model_copy(update={field: getattr(now, field) for field in _COMPARED})
+
+
+def predates_displays(recorded: Recorded) -> bool:
+    """Such a cell had no `display`, and its figures stayed open."""
+    return recorded.is_older and recorded.is_finished and "displays" not in (recorded.outcome or ())
+
+
+def _same_but_for_advice(one: str | None, other: str | None) -> bool:
+    """A traceback may be followed by one line of ours, which each release words its own way."""
+
+    def readings(error: str | None) -> set[str]:
+        whole = essence(error)
+        before, _, _ = (error or "").rpartition("\n")
+        names_the_exception = before and not before.rpartition("\n")[2].startswith(" ")
+        return {whole, essence(before)} if names_the_exception else {whole}
+
+    return not readings(one).isdisjoint(readings(other))
 
 
 def _essence(result: CellResult) -> str:
@@ -70,5 +90,7 @@ async def _echo(was: CellResult, session: str, ctx: Context) -> None:
     for stream in ("stdout", "stderr"):
         if text := getattr(was, stream):
             await ctx.publish(CellPrinted(session=session, stream=stream, text=text))
+    for display in was.displays:
+        await ctx.publish(CellDisplayed(session=session, display=display))
     if was.status not in ("ok", "cancelled"):
         await ctx.publish(CellFailed(session=session, status=was.status, error=was.error or ""))

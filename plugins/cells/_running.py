@@ -16,16 +16,17 @@ from cellbus.plugins.contracts import (
     CellFile,
     CellResult,
     CellWroteFiles,
+    Display,
     RunCell,
     SessionLost,
     SessionRestored,
 )
 from cellbus.sandbox import Cell, SandboxError
 
-from . import _files
+from . import _files, _packages
 from ._bridge import Bridge
-from ._repeating import repeat
-from ._sessions import Seat
+from ._repeating import predates_displays, repeat
+from ._seats import Seat
 from ._settings import CellSettings
 
 _PICTURES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
@@ -34,10 +35,14 @@ _MAX_PICTURES, _MAX_PICTURE_BYTES = 8, 2 << 20
 
 async def run_cell(request: RunCell, ctx: Context) -> CellResult:
     own = ctx.state.of(ctx)
-    seat = own.seats.get(request.session) or own.seats.setdefault(request.session, Seat())
+    seat = own.seat(request.session)
     if seat.wanted_by:
         check_not_inside(request.session, ctx)
+    if not own.packages.has_the_hosts:
+        await _packages.prepare(own.packages, ctx)
     if ctx.recorded is None:
+        if not seat.is_worth_saving and ctx.journal is not None and not ctx.is_only_call:
+            seat.is_worth_saving = all(above.kind != "script" for above in ctx.ancestry)
         return await _run(request, seat, ctx)
     return await repeat(request, seat, ctx, functools.partial(_run, request, seat, ctx))
 
@@ -51,10 +56,15 @@ async def _run(request: RunCell, seat: Seat, ctx: Context) -> CellResult:
         request.first_line,
         context=encode(request.context),
         seed=int(ctx.call_id, 16),
+        display_limits=(settings.max_displays, settings.max_display_bytes),
+        forget=seat.forget,
     )
+    seat.forget = ()
+    if ctx.recorded is not None and predates_displays(ctx.recorded):
+        cell.display_limits = None
     # In an inexact session, what a repeated cell prints may differ from what is recorded.
     muted = seat.inexact and ctx.recorded is not None and ctx.recorded.is_finished
-    bridge, began = Bridge(ctx, request.session, cell, ctx.state.of(ctx), muted), time.monotonic()
+    bridge, began = Bridge(ctx, seat, cell, muted), time.monotonic()
     limit = settings.max_script_bytes
     try:
         if len(request.code) > limit or len(request.code.encode(errors="replace")) > limit:
@@ -77,6 +87,9 @@ def check_not_inside(session: str, ctx: Context) -> None:
 
 async def _conclude(bridge: Bridge, seat: Seat, began: float, ctx: Context) -> CellResult:
     turn, setback, name = bridge.turn, bridge.turn.setback, bridge.session
+    files = await _written(turn.files, seat, name, ctx) if turn.files else ()
+    if files and turn.cell.display_limits is not None:
+        await _show_drawings(files, seat, bridge)
     result = CellResult(
         status=turn.status or "cancelled",
         value=None if turn.answered else turn.value,
@@ -87,12 +100,15 @@ async def _conclude(bridge: Bridge, seat: Seat, began: float, ctx: Context) -> C
         answered=turn.answered,
         calls=bridge.calls,
         variables_changed=turn.changed,
-        files=await _written(turn.files, seat, name, ctx) if turn.files else (),
+        files=files,
         number=turn.number,
         state="kept" if setback is None else "lost" if setback.after_cell is None else "restored",
         restored_to=None if setback is None else setback.after_cell,
         lost=() if setback is None else setback.lost,
         elapsed_s=time.monotonic() - began,
+        lost_variables=() if setback is None else setback.lost_variables,
+        unprotected=turn.unprotected,
+        displays=tuple(bridge.displays),
     )
     ctx.set_partial(result)
     if bridge.muted:
@@ -115,12 +131,24 @@ async def _conclude(bridge: Bridge, seat: Seat, began: float, ctx: Context) -> C
 async def _written(
     sizes: dict[str, int], seat: Seat, name: str, ctx: Context
 ) -> tuple[CellFile, ...]:
+    sizes = {path: size for path, size in sizes.items() if seat.given.pop(path, None) != size}
     kept: dict[str, str | None] = {}
     if ctx.settings.keep_files is not None and (session := seat.session) is not None:
         safe_name = urllib.parse.quote(name, safe="").replace(".", "%2E")
         folder = ctx.settings.keep_files / ctx.run_id / safe_name
         kept = {path: await _files.keep(session, path, folder) for path in sizes}
     return tuple(CellFile(path=k, size=sizes[k], kept_at=kept.get(k)) for k in sorted(sizes))
+
+
+async def _show_drawings(files: tuple[CellFile, ...], seat: Seat, bridge: Bridge) -> None:
+    """An SVG file is a display. Other pictures have `CellDrew`."""
+    drawings = [file.path for file in files if file.path.lower().endswith(".svg")]
+    if (session := seat.session) is None:
+        return
+    for path in drawings[:_MAX_PICTURES]:
+        with contextlib.suppress(OSError):
+            text = (await _files.read(session, path, _MAX_PICTURE_BYTES)).decode(errors="replace")
+            await bridge.show(Display(data={"text/plain": path, "image/svg+xml": text}))
 
 
 async def _publish_pictures(

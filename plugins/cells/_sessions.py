@@ -1,79 +1,38 @@
-"""Which run has which sessions, and when a session has to go."""
+"""When a session starts, when it has to go, and how it comes back."""
 
+import contextlib
 import functools
 import math
 import time
-from typing import Any, Protocol
+from collections.abc import AsyncIterator
 
 import anyio
+import anyio.abc
 import attrs
 
 from cellbus.bus import encode
-from cellbus.kernel import Context
-from cellbus.sandbox import Setback, Turn
+from cellbus.kernel import Context, LimitExceeded
+from cellbus.sandbox import Turn
 
+from . import _saves
+from ._seats import AnyPool, AnySession, RunCells, Seat
 from ._settings import CellSettings
-
-
-class AnySession(Protocol):
-    """The sandbox's `Session`, or one on another machine."""
-
-    cells: int
-    setback: Setback | None
-
-    async def run(self, turn: Turn) -> None: ...
-
-    async def read(self, name: str, offset: int, size: int) -> bytes: ...
-
-
-class AnyPool(Protocol):
-    def new_session(self) -> AnySession: ...
-
-    async def close(self, session: Any) -> None: ...
-
-
-@attrs.define(eq=False)
-class Seat:
-    """A session's name in a run. It outlives the session, to tell the next cell what happened."""
-
-    session: AnySession | None = None
-    turns: anyio.Semaphore = attrs.Factory(lambda: anyio.Semaphore(1))
-    wanted_by: int = 0  # Cells that are running or waiting here.
-    idle_since: float = 0
-    cells: int = 0
-    context: object = None
-    setback: Setback | None = None
-    # These two are set only by replay.
-    inexact: bool = False
-    without_grants: bool = False
-
-    def skip(self, number: int, context: object, *, exact: bool) -> None:
-        """Count a recorded cell that is not run again."""
-        self.cells, self.inexact = number, self.inexact or not exact
-        self.context = self.context if context is None else context
-        if self.session is not None:
-            self.session.cells = number
-
-
-@attrs.define
-class RunCells:
-    seats: dict[str, Seat] = attrs.Factory(dict)
-    calls: int = 0
 
 
 @attrs.define
 class Sessions:
-    """Its owner runs `expire` in a task."""
+    """Its owner runs `expire` in a task. Only whoever has a seat's turn opens or saves its session."""
 
     _pool: AnyPool
     _pool_without_grants: AnyPool
     _settings: CellSettings
+    _tasks: anyio.abc.TaskGroup
     _runs: dict[str | None, RunCells] = attrs.Factory(dict)
     _live: set[Seat] = attrs.Factory(set)
 
     def of(self, ctx: Context) -> RunCells:
         if ctx.run_id not in self._runs:
-            self._runs[ctx.run_id] = RunCells()
+            self._runs[ctx.run_id] = RunCells(ctx.files)
             ctx.on_run_close(functools.partial(self._close_run, ctx.run_id))
         return self._runs[ctx.run_id]
 
@@ -85,32 +44,79 @@ class Sessions:
             else:
                 await seat.turns.acquire()
             try:
-                if turn.cell.context is not None:
-                    seat.context = turn.cell.context
-                if (session := seat.session or await self._open(seat, turn)) is not None:
-                    await session.run(turn)
+                await self._take_turn(seat, turn)
             finally:
                 seat.turns.release()
         finally:
             seat.wanted_by -= 1
             seat.idle_since, seat.cells = time.monotonic(), max(seat.cells, turn.number)
 
-    async def _open(self, seat: Seat, turn: Turn) -> AnySession | None:
+    async def _take_turn(self, seat: Seat, turn: Turn) -> None:
+        if turn.cell.context is not None:
+            seat.context = turn.cell.context
+        try:
+            session = seat.session or await self._open(seat)
+        except LimitExceeded as error:
+            return turn.stop("limit", str(error))
+        if not seat.has_context:
+            turn.cell.context = (
+                encode(self._settings.context) if seat.context is None else seat.context
+            )
+        self._equip(seat, session)
+        try:
+            await session.run(turn)
+        finally:
+            seat.has_context |= turn.number > 0 and seat.session is session
+
+    @contextlib.asynccontextmanager
+    async def using(self, seat: Seat) -> AsyncIterator[AnySession]:
+        """A session for its files. This starts it if need be, but doesn't wait for a cell to end."""
+        is_busy = seat.wanted_by > 0
+        seat.wanted_by += 1
+        try:
+            if not (is_busy and seat.is_started) or (session := seat.session) is None:
+                async with seat.turns:
+                    session = seat.session or await self._open(seat)
+                    await session.start()
+            yield session
+        finally:
+            seat.wanted_by -= 1
+            seat.idle_since = time.monotonic()
+
+    def _equip(self, seat: Seat, session: AnySession) -> None:
+        if (environment := seat.run.packages.environment) is not None:
+            session.use_environment(environment.folder, self._settings.preload)
+
+    async def _open(self, seat: Seat) -> AnySession:
+        await self._make_room()
+        pool = self._pool_without_grants if seat.without_grants else self._pool
+        session = seat.session = pool.new_session()
+        session.cells, seat.has_context = seat.cells, False
+        self._live.add(seat)
+        self._equip(seat, session)
+        try:
+            is_usable = seat.save is None or await _saves.load(seat, session)
+            await session.start()
+        except BaseException:
+            if seat.save is not None:  # It may be half loaded, and the save is still good.
+                await self._end(seat, session)
+                raise
+            session.setback, seat.setback = seat.setback, None
+            raise
+        seat.save = None
+        if not is_usable:
+            await self._end(seat, session)
+            return await self._open(seat)
+        session.setback, seat.setback, seat.is_started = seat.setback, None, True
+        return session
+
+    async def _make_room(self) -> None:
         limit = self._settings.max_sessions
         while len(self._live) >= limit:
             if not (idle := self._idle()):
-                turn.stop("limit", f"All of max_sessions ({limit}) are running a cell.")
-                return None
-            await self.close(
-                idle[0], f"The session was closed to stay within max_sessions ({limit})."
-            )
-        session = seat.session = (
-            self._pool_without_grants if seat.without_grants else self._pool
-        ).new_session()
-        session.cells, session.setback, seat.setback = seat.cells, seat.setback, None
-        turn.cell.context = encode(self._settings.context) if seat.context is None else seat.context
-        self._live.add(seat)
-        return session
+                raise LimitExceeded(f"All of max_sessions ({limit}) are running a cell.")
+            reason = f"The session was closed to stay within max_sessions ({limit})."
+            await self._begin_to_shelve(idle[0], reason).wait()
 
     def _idle(self) -> list[Seat]:
         idle = (seat for seat in self._live if not seat.wanted_by)
@@ -122,19 +128,71 @@ class Sessions:
             idle = self._idle()
             due = idle[0].idle_since + idle_s if idle else math.inf
             if due <= time.monotonic():
-                await self.close(idle[0], f"The session expired after idle_s ({idle_s:g}s).")
+                reason = f"The session expired after idle_s ({idle_s:g}s)."
+                await self._begin_to_shelve(idle[0], reason).wait()
             else:
                 await anyio.sleep(min(due - time.monotonic(), idle_s))
 
+    def _begin_to_shelve(self, seat: Seat, reason: str) -> anyio.Event:
+        """Save and close an idle session in a task of ours, so that no one's cancellation loses it."""
+        done = anyio.Event()
+
+        async def shelve(session: AnySession) -> None:
+            try:
+                await self._save_and_end(seat, session, reason)
+            finally:
+                seat.turns.release()
+                seat.wanted_by -= 1
+                done.set()
+
+        assert seat.session is not None
+        seat.wanted_by += 1
+        seat.turns.acquire_nowait()
+        self._tasks.start_soon(shelve, seat.session)
+        self._vacate(seat)
+        return done
+
+    async def _save_and_end(self, seat: Seat, session: AnySession, reason: str) -> None:
+        seat.setback = _saves.gone(reason)
+        try:
+            if self._settings.save:
+                seat.setback = await _saves.save(
+                    seat, session, reason, self._settings.max_save_bytes
+                )
+        finally:
+            await self._end(seat, session)
+
+    def _vacate(self, seat: Seat) -> None:
+        seat.session, seat.is_started = None, False
+        self._live.discard(seat)
+
+    async def _end(self, seat: Seat, session: AnySession) -> None:
+        if seat.session is session:
+            self._vacate(seat)
+        await self._pool.close(session)
+        await self._pool_without_grants.close(session)
+
     async def close(self, seat: Seat, reason: str) -> None:
-        session, seat.session = seat.session, None
-        if session is not None:
-            self._live.remove(seat)
-            seat.setback = Setback(None, (f"{reason} All variables are gone.",))
-            await self._pool.close(session)
-            await self._pool_without_grants.close(session)
+        """End a session for good, with any cell that it is running."""
+        if (session := seat.session) is not None:
+            seat.setback = _saves.gone(reason)
+            await self._end(seat, session)
+        elif seat.is_open_or_saved:
+            async with seat.turns:  # It may be in the middle of its save.
+                seat.setback = _saves.gone(reason)
+        await _saves.delete(seat)
 
     async def _close_run(self, run_id: str | None) -> None:
+        async def close(seat: Seat) -> None:
+            if (session := seat.session) is None:
+                async with seat.turns:  # A save that has begun ends first.
+                    return
+            if seat.is_worth_saving and not seat.wanted_by:
+                self._vacate(seat)
+                await self._save_and_end(seat, session, "The run was closed.")
+            else:
+                await self._end(seat, session)
+
         async with anyio.create_task_group() as closers:
             for seat in self._runs.pop(run_id).seats.values():
-                closers.start_soon(self.close, seat, "The run was closed.")
+                closers.start_soon(close, seat)

@@ -17,6 +17,7 @@ from ._agents import (
 from ._approvals import Approval, Autonomy, ConfirmCall, ReadAutonomy, RequestApproval
 from ._cells import (
     CellCall,
+    CellDisplayed,
     CellDrew,
     CellFailed,
     CellFile,
@@ -24,6 +25,7 @@ from ._cells import (
     CellResult,
     CellWroteFiles,
     CloseSession,
+    Display,
     Emitted,
     ListSessions,
     ReadCellFile,
@@ -32,12 +34,16 @@ from ._cells import (
     SessionInfo,
     SessionLost,
     SessionRestored,
+    TakeCellFile,
+    WriteCellFile,
 )
 from ._models import ChatMessage, ModelReply, QueryModel, TextStreamed, ToolSpec, ToolUse
+from ._packages import AddPackages, CheckPackages, InstallProgressed
 from ._skills import ListSkills, ReadSkill, SkillSummary, SkillText
 from ._tools import CallTool, tool
 
 __all__ = [
+    "AddPackages",
     "AgentReply",
     "Approval",
     "AskAgent",
@@ -46,6 +52,7 @@ __all__ = [
     "Brief",
     "CallTool",
     "CellCall",
+    "CellDisplayed",
     "CellDrew",
     "CellFailed",
     "CellFile",
@@ -53,11 +60,14 @@ __all__ = [
     "CellResult",
     "CellWroteFiles",
     "ChatMessage",
+    "CheckPackages",
     "Citation",
     "CloseSession",
     "ConfirmCall",
+    "Display",
     "Emitted",
     "Hit",
+    "InstallProgressed",
     "ListSessions",
     "ListSkills",
     "ModelReply",
@@ -79,8 +89,10 @@ __all__ = [
     "SessionRestored",
     "SkillSummary",
     "SkillText",
+    "TakeCellFile",
     "TextStreamed",
     "ToolSpec",
     "ToolUse",
+    "WriteCellFile",
     "tool",
 ]

@@ -28,6 +28,15 @@ class CellFile(Message):
     """Where it was copied to, if the plugin has `keep_files`."""
 
 
+class Display(Message):
+    """Something that a cell showed."""
+
+    data: dict[str, str | bytes]
+    """By Jupyter's media types: text or, for a binary type, raw bytes."""
+    is_value: bool = False
+    """It is the cell's last value, and wasn't asked for."""
+
+
 class CellResult(Message):
     status: Literal["ok", "error", "timeout", "limit", "crashed", "cancelled"]
     """"cancelled" is found only in the `partial` of an error."""
@@ -52,6 +61,12 @@ class CellResult(Message):
     lost: tuple[str, ...] = ()
     """Unless they were kept: why, and what is gone."""
     elapsed_s: float = 0
+    lost_variables: tuple[str, ...] = ()
+    """In a session that is restored, those that could not be brought back."""
+    unprotected: str | None = None
+    """Why a kill in the next cell would lose the variables, if it would."""
+    displays: tuple[Display, ...] = ()
+    """What it showed, in order."""
 
 
 class RunCell(Request[CellResult], kind="cell", target="session", cost={"calls": 1, "cells": 1}):
@@ -81,6 +96,15 @@ class CellPrinted(Event):
     session: str
     stream: Literal["stdout", "stderr"]
     text: str
+    origin: int | None = None
+    """The number of an earlier cell, if a thread of that one wrote it. It is then in no result."""
+
+
+class CellDisplayed(Event):
+    """A cell showed something."""
+
+    session: str
+    display: Display
 
 
 class CellFailed(Event):
@@ -148,10 +172,31 @@ class CloseSession(Request[bool], cost={}):
 
 
 class ReadCellFile(Request[bytes], cost={}):
-    """Ask for a file in a live session's scratch folder."""
+    """Ask for a file in a session's scratch folder."""
 
     path: str
     session: str = "main"
+
+
+class TakeCellFile(Request[Any], kind="file", cost={}):
+    """Ask for such a file as a `cellbus.bus.Blob`, so that it is never in memory whole."""
+
+    path: str
+    session: str = "main"
+
+    def call_summary(self) -> str:
+        return one_line(self.path)
+
+
+class WriteCellFile(Request[None], kind="file", cost={}):
+    """Put a file in a session's scratch folder, whole or not at all. This starts the session."""
+
+    path: str
+    data: bytes = Field(repr=False)
+    session: str = Field(default="main", min_length=1, max_length=200)
+
+    def call_summary(self) -> str:
+        return one_line(self.path)
 
 
 class ReadCellLimits(Request[dict[str, float]], kind="limits", cost={}):

@@ -7,10 +7,11 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar, cast
 
+import anyio.to_thread
 import attrs
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from cellbus.bus import decode, encode
+from cellbus.bus import decode, encode, is_large
 from cellbus.kernel import (
     CallFailed,
     Context,
@@ -28,7 +29,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class CallTool(Request[Any], kind="tool", target="name", cost={"calls": 1, "tool_calls": 1}):
-    """Call a tool. The reply is plain data: a dataclass or a model arrives as a dict."""
+    """Call a tool. The reply is plain data: a dataclass or a model arrives as a dict.
+
+    A data frame arrives as a `cellbus.bus.Table`.
+    """
 
     name: str
     arguments: dict[str, Any] = Field(default_factory=dict)
@@ -52,18 +56,20 @@ def tool(
     name: str | None = None,
     replay: typing.Literal["recorded", "rerun"] = "recorded",
     max_threads: int = 32,
+    listed: bool = True,
 ) -> Callable[[F], F]:
     """Offer a function as a tool of this plugin. Its signature and docstring are its schema.
 
     An async function runs in its caller's task. A plain one runs in a thread, at most
     `max_threads` at once. Guards see the arguments as the function will: validated and converted.
+    One that isn't `listed` is left out of a model's list and of `dir(tools)`.
     """
     if not isinstance(plugin, Plugin):
         raise PluginError("Name the plugin: write @tool(plugin), not @tool.")
 
     def register(function: F) -> F:
         tool_name = name or function.__name__
-        spec = _Lazy(function, tool_name)
+        spec = _Lazy(function, tool_name, listed)
         try:
             # Building a schema takes milliseconds, and most runs use few of our sixty tools.
             if not str(getattr(function, "__module__", "")).startswith("cellbus."):
@@ -93,8 +99,8 @@ def tool(
 class _Lazy(Mapping[str, Any]):
     """A tool that is made at its first use. As a mapping it is the tool's description."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._function, self._name = function, name
+    def __init__(self, function: Callable[..., Any], name: str, listed: bool) -> None:
+        self._function, self._name, self._listed = function, name, listed
 
     @functools.cached_property
     def tool(self) -> "_Tool":
@@ -102,7 +108,8 @@ class _Lazy(Mapping[str, Any]):
 
     @functools.cached_property
     def about(self) -> dict[str, Any]:
-        return {"description": self.tool.description, "parameters": self.tool.schema()}
+        about = {"description": self.tool.description, "parameters": self.tool.schema()}
+        return about if self._listed else about | {"listed": False}
 
     def __getitem__(self, key: str) -> Any:
         return self.about[key]
@@ -172,7 +179,7 @@ class _Tool:
 
     def preview(self, request: CallTool) -> CallTool:
         arguments = self.validate(request).model_dump(by_alias=True, exclude_unset=True)
-        return CallTool(name=request.name, arguments=decode(encode(arguments)))
+        return CallTool(name=request.name, arguments=_plain(arguments))
 
     async def call(self, request: CallTool, ctx: Context) -> Any:
         values = vars(self.validate(request))
@@ -185,5 +192,9 @@ class _Tool:
             value = await ctx.run_in_thread(functools.partial(self.function, **arguments))
             if inspect.isawaitable(value):  # An async function, behind a plain decorator.
                 value = await value
-        # Plain data, so that a live reply and a recorded one are the same.
-        return decode(encode(value))
+        return await anyio.to_thread.run_sync(_plain, value) if is_large(value) else _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    """Plain data, so that a live reply and a recorded one are the same."""
+    return decode(encode(value, keep=bytes))

@@ -9,6 +9,7 @@ from typing import Any
 from cellbus.kernel import Plugin
 from cellbus.plugins.contracts import ReadPromptSection, tool
 
+from ._copying import copy_in, copy_out
 from ._notes import NOTES, describe_workspace, read_note
 from ._patching import apply_patch
 from ._slides import write_presentation
@@ -25,6 +26,8 @@ def files(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
         tool(plugin, effect="read")(reader)
     for writer in (file_write, apply_patch):
         tool(plugin, effect="write")(writer)
+    tool(plugin, effect="read", listed=False)(copy_in)
+    tool(plugin, effect="write", listed=False)(copy_out)
     if importlib.util.find_spec("pptx") is not None:
         tool(plugin, effect="write")(write_presentation)
     for section in NOTES:

@@ -8,7 +8,7 @@ from cellbus.kernel import CallFailed, Context, LimitExceeded
 
 from .._disk import write_draft
 from ._diffs import Edit, parse, patched
-from ._tools import FileSettings, read_text, writable
+from ._tools import FileSettings, reachable, read_text
 
 
 def apply_patch(patch: str, ctx: Context) -> list[str]:
@@ -35,7 +35,7 @@ def apply_patch(patch: str, ctx: Context) -> list[str]:
 
 
 def _plan(edit: Edit, texts: dict[Path, str | None], modes: dict[Path, int], ctx: Context) -> str:
-    old, new = (None if name is None else writable(name, ctx) for name in (edit.old, edit.new))
+    old, new = (None if name is None else reachable(name, ctx) for name in (edit.old, edit.new))
     if edit.old and old != new and (ctx.settings.workspace / edit.old).is_symlink():
         raise CallFailed(f"{edit.old} is a link, which a patch can't move or delete.")
     if (

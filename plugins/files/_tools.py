@@ -20,6 +20,7 @@ _MAX_LINE_CHARS = 500
 class FileSettings(Message):
     workspace: DirectoryPath = Field(default=Path(), validate_default=True)
     max_file_bytes: PositiveInt = 32 << 20
+    max_copy_bytes: PositiveInt = 1 << 30
     max_results: PositiveInt = 100_000
     search_limit_s: PositiveFloat = 60
 
@@ -47,6 +48,7 @@ def read_file(path: str, ctx: Context) -> str:
     Args:
         path: Relative to the workspace.
     """
+    reachable(path, ctx)
     return read_text(ctx.settings, path)
 
 
@@ -62,7 +64,7 @@ def file_write(path: str, content: str, ctx: Context) -> str:
 
 def write_bytes(path: str, data: bytes, ctx: Context) -> Path:
     settings: FileSettings = ctx.settings
-    target = writable(path, ctx)
+    target = reachable(path, ctx)
     if len(data) > settings.max_file_bytes:
         raise LimitExceeded(f"The content is over max_file_bytes ({settings.max_file_bytes}).")
     try:
@@ -73,11 +75,16 @@ def write_bytes(path: str, data: bytes, ctx: Context) -> Path:
     return target.relative_to(settings.workspace)
 
 
-def writable(path: str, ctx: Context) -> Path:
+def reachable(path: str, ctx: Context) -> Path:
+    """Where a path leads, provided that is in the workspace, and no part of the journal."""
     target = inside(ctx.settings.workspace, path)
-    if ctx.journal and f"{target}-".startswith(f"{ctx.journal}-"):
+    if _is_of_the_journal(target, ctx):
         raise Denied(f"{path!r} is the journal.")
     return target
+
+
+def _is_of_the_journal(path: Path, ctx: Context) -> bool:
+    return ctx.journal is not None and f"{path}-".startswith(f"{ctx.journal}-")
 
 
 def list_dir(ctx: Context, path: str = ".") -> list[Entry]:
@@ -130,6 +137,8 @@ def grep(
     give_up = time.monotonic() + settings.search_limit_s
     try:
         for name, text in _texts(settings, path, glob):
+            if ctx.journal and _is_of_the_journal(inside(settings.workspace, name), ctx):
+                continue
             for number, line in enumerate(text.removesuffix("\n").split("\n"), 1):
                 if search(line, timeout=max(give_up - time.monotonic(), 0), concurrent=True):
                     cut = " [line cut]" if len(line) > _MAX_LINE_CHARS else ""

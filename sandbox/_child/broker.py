@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
+import select
+import shutil
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 
-from . import processes
+from . import introspection, processes, seccomp, shared_memory
 from .linux import Linux
-from .seccomp import BROKERED
+from .trapped import AT_FDCWD, Trapped, signed
+from .unix_sockets import UnixSockets
 
-_RECEIVE, _SEND, _STILL_WAITING = 0xC0502100, 0xC0182101, 0x40082102
-_GO_AHEAD = 1
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
-
-
-def _int(word: int) -> int:
-    return (word + (1 << 31) & 0xFFFFFFFF) - (1 << 31)
+_AT_SYMLINK_NOFOLLOW = 0x100
+_UNCHANGED = -1
+_BURST_S = 0.002  # Opens come in runs. This is the longest that one keeps the supervisor.
+_MAX_OPENED_PATH_BYTES = 300  # None that is opened for a cell is longer.
 
 
 def is_within(path: str, folders: Sequence[str]) -> bool:
@@ -27,67 +27,175 @@ def is_within(path: str, folders: Sequence[str]) -> bool:
 
 
 class Broker:
-    def __init__(self, linux: Linux, listener: int, writable: Sequence[str]) -> None:
-        self._listener, self._linux, self._writable = listener, linux, writable
-        self._names = {number: name for name, number in linux.numbers.items()}
+    """Each answer is the call's result, or None to let it go ahead, or an `OSError`."""
+
+    def __init__(
+        self, linux: Linux, listener: int, scratch: str, read: Sequence[str], write: Sequence[str]
+    ) -> None:
+        self._listener, self._linux = listener, linux
+        self._writable, self._granted = [scratch, *write], [*read, *write]
+        self._listing = f"{scratch}.proc"
+        self._poll = select.poll()
+        self._poll.register(listener, select.POLLIN)
+        self.memory, self._sockets = shared_memory.SharedMemory(linux), UnixSockets(scratch)
+        answers: dict[str, Callable[[Trapped], int | None]] = {
+            "open": lambda call: self._open(call, AT_FDCWD, *call.arguments[:2]),
+            "openat": lambda call: self._open(call, *call.arguments[:3]),
+            "link": lambda call: self._link(call, *call.arguments[:2]),
+            "linkat": lambda call: self._link(call, call.arguments[1], call.arguments[3]),
+            "unlink": lambda call: self._unlink(call, call.arguments[0]),
+            "unlinkat": lambda call: self._unlink(call, call.arguments[1]),
+            "chmod": lambda call: self._set_mode(call, AT_FDCWD, *call.arguments[:2]),
+            "fchmod": lambda call: self._set_mode(call, call.arguments[0], 0, call.arguments[1]),
+            "fchmodat": lambda call: self._set_mode(call, *call.arguments[:3]),
+            "utimensat": lambda call: self._set_times(call, *call.arguments[:4]),
+            "chown": lambda call: self._set_owner(call, AT_FDCWD, *call.arguments[:3]),
+            "lchown": lambda call: self._set_owner(
+                call, AT_FDCWD, *[*call.arguments[:3], _AT_SYMLINK_NOFOLLOW]
+            ),
+            "fchown": lambda call: self._set_owner(
+                call, call.arguments[0], 0, *call.arguments[1:3]
+            ),
+            "fchownat": lambda call: self._set_owner(call, *call.arguments[:5]),
+            "socket": self._sockets.make,
+            "bind": self._sockets.bind,
+            "listen": self._sockets.listen,
+            "connect": self._sockets.connect,
+            "fcntl": lambda call: _check_signal(call.arguments[2]),
+            **dict.fromkeys(seccomp.SIGNALS, lambda call: _check_signal(call.arguments[0])),
+        }
+        self._answers = {
+            linux.numbers[name]: answer for name, answer in answers.items() if name in linux.numbers
+        }
 
     def fileno(self) -> int:
         return self._listener
 
-    def answer_one(self) -> None:
-        request = bytearray(80)
-        with contextlib.suppress(OSError):  # The caller died, or was interrupted.
-            fcntl.ioctl(self._listener, _RECEIVE, request)
-            ticket, pid, _, number, _, _, *arguments = struct.unpack("QIIiIQ6Q", request)
-            name, error, flags = self._names[number], 0, 0
-            try:
-                if name in BROKERED:
-                    self._change_file(ticket, pid, name, arguments)
-                else:
-                    _check_signal(_int(arguments[2 if name == "fcntl" else 0]))
-                    flags = _GO_AHEAD  # Safe, since its target is in a register and can't change.
-            except OSError as refusal:
-                error = -(refusal.errno or errno.EPERM)
-            except (ValueError, OverflowError, struct.error):
-                error = -errno.EFAULT
-            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", ticket, 0, error, flags))
+    def close(self) -> None:
+        os.close(self._listener)
+        self.memory.clear()
+        self._sockets.clear()
+        shutil.rmtree(self._listing, ignore_errors=True)
 
-    def _change_file(self, ticket: int, pid: int, name: str, arguments: list[int]) -> None:
-        """Set a mode or times on the caller's behalf, on the very file that was checked."""
-        folder, address, value, flags = {
-            "chmod": (_AT_FDCWD, arguments[0], arguments[1], 0),
-            "fchmod": (arguments[0], 0, arguments[1], 0),
-            "fchmodat": (*arguments[:3], 0),
-            "utimensat": tuple(arguments[:4]),
-        }[name]
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-            raw = os.pread(memory.fileno(), 4096, address).partition(b"\0")[0] if address else b""
-            times = os.pread(memory.fileno(), 32, value) if name == "utimensat" and value else None
-        start = (
-            f"/proc/{pid}/cwd" if _int(folder) == _AT_FDCWD else f"/proc/{pid}/fd/{_int(folder)}"
-        )
-        path = os.path.join(start, os.fsdecode(raw)) if raw else start
-        if path.startswith("/proc/self/"):
-            path = path.replace("self", str(pid), 1)
-        fd = os.open(
-            path, os.O_PATH | (os.O_NOFOLLOW if raw and flags & _AT_SYMLINK_NOFOLLOW else 0)
-        )
+    def answer_some(self) -> None:
+        """Answer the call that is waiting, and those that follow on its heels."""
+        give_way = time.monotonic() + _BURST_S
+        while True:
+            try:  # noqa: SIM105
+                self._answer(Trapped(self._listener))
+            except OSError:  # The caller died, or was interrupted.
+                pass
+            if time.monotonic() > give_way or self._poll.poll(1) != [
+                (self._listener, select.POLLIN)
+            ]:
+                return
+
+    def _answer(self, call: Trapped) -> None:
         try:
-            fcntl.ioctl(self._listener, _STILL_WAITING, struct.pack("Q", ticket))
+            result = self._answers[call.number](call)
+        except OSError as refusal:
+            return call.answer(error=refusal.errno or errno.EPERM)
+        except (ValueError, OverflowError, struct.error):
+            return call.answer(error=errno.EFAULT)
+        return call.go_ahead() if result is None else call.answer(result)
+
+    def _open(self, call: Trapped, folder: int, address: int, flags: int) -> int | None:
+        """Nearly every open is none of our business, so that case comes first."""
+        path = _short_path(call, address)
+        if path in introspection.OF_A_PROCESS and signed(folder) != AT_FDCWD:
+            path = os.path.join(os.readlink(call.descriptor(folder)), path)
+        if not path.startswith(("/proc", shared_memory.FOLDER)):
+            return None
+        if self._is_shared_memory(path):
+            fd = self.memory.open(path, flags)
+        elif flags & os.O_ACCMODE or is_within(path, self._granted):
+            return None
+        elif path.rstrip("/") == "/proc":
+            fd = introspection.open_listing(self._listing)
+        elif (found := introspection.open_for(call.thread, path)) is None:
+            return None
+        else:
+            fd = found
+        try:
+            return call.give(fd, flags)
+        finally:
+            os.close(fd)
+
+    def _is_shared_memory(self, path: str) -> bool:
+        """A grant gives the real one."""
+        is_named = os.path.dirname(path) == shared_memory.FOLDER and os.path.basename(path)
+        return bool(is_named) and not is_within(path, self._granted)
+
+    def _link(self, call: Trapped, *addresses: int) -> int | None:
+        old, new = (_short_path(call, each) for each in addresses)
+        if not (self._is_shared_memory(old) and self._is_shared_memory(new)):
+            return None
+        self.memory.link(old, new)
+        return 0
+
+    def _unlink(self, call: Trapped, address: int) -> int | None:
+        if not self._is_shared_memory(path := _short_path(call, address)):
+            return None
+        self.memory.unlink(path)
+        return 0
+
+    def _set_mode(self, call: Trapped, folder: int, address: int, mode: int) -> int:
+        with self._writable_file(call, folder, address, 0) as path:
+            os.chmod(path, mode & 0o1777)  # Never set-user-id, which would outlive the cell.
+        return 0
+
+    def _set_times(self, call: Trapped, folder: int, address: int, times: int, flags: int) -> int:
+        pointer = call.read(times, 32).ljust(32, b"\xff") if times else 0
+        with self._writable_file(call, folder, address, flags) as path:
+            return self._linux.call("utimensat", AT_FDCWD, path.encode(), pointer, 0)
+
+    def _set_owner(
+        self, call: Trapped, folder: int, address: int, user: int, group: int, flags: int = 0
+    ) -> int:
+        """No owner ever changes. Programs that see that they are root count on success."""
+        with self._writable_file(call, folder, address, flags) as path:
+            now = os.stat(path)
+        same = signed(user) in (_UNCHANGED, now.st_uid) and signed(group) in (
+            _UNCHANGED,
+            now.st_gid,
+        )
+        if os.geteuid() and not same:
+            raise OSError(errno.EPERM, "only root changes owners")
+        return 0
+
+    @contextlib.contextmanager
+    def _writable_file(self, call: Trapped, folder: int, address: int, flags: int) -> Iterator[str]:
+        """Give a path to the very file that was checked, whatever the caller renames meanwhile."""
+        name = call.read_path(address) if address else ""
+        path = os.path.join(call.descriptor(folder), name) if name else call.descriptor(folder)
+        if path.startswith("/proc/self/"):
+            path = path.replace("self", str(call.thread), 1)
+        stays_at_link = name and flags & _AT_SYMLINK_NOFOLLOW
+        fd = os.open(path, os.O_PATH | (os.O_NOFOLLOW if stays_at_link else 0))
+        try:
+            call.check_still_waiting()
             pinned = f"/proc/self/fd/{fd}"
             if not is_within(os.path.join("/", os.readlink(pinned)), self._writable):
                 raise OSError(errno.EACCES, "outside what the cell may write")
-            if name == "utimensat":
-                pointer = 0 if times is None else times.ljust(32, b"\xff")
-                self._linux.call(name, _AT_FDCWD, pinned.encode(), pointer, 0)
-            else:
-                os.chmod(pinned, value & 0o1777)  # Never set-user-id, which would outlive the cell.
+            yield pinned
         finally:
             os.close(fd)
 
 
-def _check_signal(target: int) -> None:
-    """Allow the caller's own group, and processes and groups in this session."""
+def _short_path(call: Trapped, address: int) -> str:
+    """Empty if the caller's memory is closed to us. Landlock then judges the call alone."""
+    try:
+        return call.read_path(address, _MAX_OPENED_PATH_BYTES)
+    except (OSError, OverflowError):
+        return ""
+
+
+def _check_signal(word: int) -> None:
+    """Allow the caller's own group, and processes and groups in this session.
+
+    It may go ahead, since its target is in a register and can't change.
+    """
+    target = signed(word)
     if target == 0:
         return
     if target != -1:

@@ -48,7 +48,6 @@ class Channel:
         self._asked = self._stopped = self._raised = 0
         self._handler = self._on_interrupt
         self.listen()
-        fcntl.fcntl(interrupts, fcntl.F_SETOWN, self._pid)
         fcntl.fcntl(interrupts, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
     def forget(self) -> None:
@@ -97,6 +96,20 @@ class Channel:
             self._socket.sendall(data)
         with self._changed:
             self._changed.notify_all()
+
+    def tell(self, frame: dict[str, Any]) -> None:
+        """Send a frame that gets no answer. Between cells it waits for the next, as output does."""
+        packed, on_main = self.pack(frame), threading.get_ident() == self._main_thread
+        if on_main:
+            self._main_is_asking = True
+        try:
+            with self._writing:
+                self._socket.sendall(packed)
+        finally:
+            if on_main:
+                self._main_is_asking = False
+        if on_main and self.interruptible and self._raised != self.cell:
+            self.raise_if_stopped()
 
     def next_cell(self) -> Any:
         frame = self._wait_for("run", None)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
-import fcntl
-import gc
-import io
 import os
 import random
 import signal
 import socket
-import stat
-import threading
 import warnings
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from . import line, processes
+from . import handles, line, parallel, processes, threads
+from .source import listed
+
+_LONG_CELL_S = 0.005  # A shorter one can put only a few megabytes into a file.
 
 
 class Awakening(NamedTuple):
@@ -25,18 +22,22 @@ class Awakening(NamedTuple):
 
     fds: list[int]
     lost: list[str]
+    doubt: str | None = None  # Why its variables would be better off in a new worker.
 
 
 class Checkpoints:
     def __init__(
-        self, to_supervisor: socket.socket, own: list[int], options: dict[str, Any]
+        self, to_supervisor: socket.socket, own: list[int], options: dict[str, Any], folder: str
     ) -> None:
-        self._line, self._options = to_supervisor, options
+        self._line, self._options, self._folder = to_supervisor, options, folder
         self._statm, self._fd_folder = own
-        self._native_threads = False
         self._signals = set(map(int, signal.valid_signals()))
+        self._handles = handles.Handles()
+        self._idle: list[threads.Idle] = []
+        self._pools: list[str] = []
+        self._was_busy = self._lost_pools_before = False
 
-    def review(self, cell: int, out_of_memory: bool) -> str | None:
+    def review(self, cell: int, took_s: float, out_of_memory: bool = False) -> str | None:
         """Return why this cell gets no checkpoint, or None if it does.
 
         A cell too quick for the supervisor's sampling may have passed a limit, and that state must
@@ -44,33 +45,44 @@ class Checkpoints:
         """
         _, resident, shared, *_ = os.pread(self._statm, 100, 0).split()
         heap = (int(resident) - int(shared)) * processes.PAGE_BYTES
-        if out_of_memory or heap > self._options["max_memory_bytes"] or processes.has_children():
+        used = heap + (self._bytes_in_files() if took_s > _LONG_CELL_S else 0)
+        if out_of_memory or used > self._options["max_memory_bytes"] or processes.has_children():
             line.send(self._line, line.OUT_OF_MEMORY if out_of_memory else line.CENSUS)
             self._line.recv(1)
         if not self._options["checkpoint"]:
             return "checkpoints are off"
-        if _thread._count() or threading.active_count() > 1:
-            obstacle = "a thread was running, whose locks would stay held in a copy"
-        elif heap > (limit := self._options["max_checkpoint_bytes"]):
+        obstacle = self._review_threads()
+        if heap > (limit := self._options["max_checkpoint_bytes"]):
             obstacle = f"the heap was over max_checkpoint_bytes ({limit})"
-        else:
-            return None
-        self._give_up(cell)
+        if obstacle is not None:
+            self._give_up(cell)
         return obstacle
+
+    def _bytes_in_files(self) -> int:
+        return sum(handles.bytes_in_memory("/proc/self/fd", os.listdir(self._fd_folder)).values())
+
+    def _review_threads(self) -> str | None:
+        try:
+            self._idle = threads.idle_threads(patient=not self._was_busy)
+        except threads.Busy as thread:
+            self._was_busy = True
+            name = listed([str(thread)], 100)
+            return f"a thread was running ({name}), whose locks would stay held in a copy"
+        self._was_busy = False
+        return None
 
     def _give_up(self, cell: int) -> None:
         """Drop the older twin too. To go back to it would silently undo the cells since."""
         line.send(self._line, line.TWIN, cell)
 
-    def take(self, cell: int, close: Collection[int], keep: Collection[int]) -> Awakening | None:
+    def take(
+        self, cell: int, close: Collection[int], keep: Collection[int], variables: dict[str, Any]
+    ) -> Awakening | None:
         """Return None in the worker, once the supervisor has the twin. The twin returns if woken."""
         ours = {0, 1, 2, self._statm, self._fd_folder, self._line.fileno(), *close, *keep}
         others = [fd for fd in map(int, os.listdir(self._fd_folder)) if fd not in ours]
-        offsets, channels = _survey(others)
-        lost = ["The processes that it had started are gone."] if processes.has_children() else []
-        if channels:
-            lost.append(f"Its {len(channels)} open pipes and sockets no longer lead anywhere.")
-        chance = random.getstate()
+        self._handles.survey(others, variables)
+        had_children, chance = processes.has_children(), random.getstate()
         # No handler may run in a copy, nor see the end of the child in between.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         try:
@@ -79,27 +91,67 @@ class Checkpoints:
                 return None
             for fd in (*close, self._statm, self._fd_folder):
                 os.close(fd)
-            _detach(offsets, channels)
+            self._handles.detach()
             with wake:
-                fds = socket.recv_fds(wake, 1, 4)[1]
+                word, fds, _, _ = socket.recv_fds(wake, 1, 4)
             if not fds:
                 os._exit(0)
             os.setsid()
+            stale = self._handles.revoke_stale()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         random.setstate(chance)
         for fd in fds:
             os.set_inheritable(fd, False)
         self._statm, self._fd_folder = fds[2:]
-        if self._native_threads:
-            lost.append("A library's native threads are gone, and it may hang if it needs them.")
-        return Awakening(fds[:2], lost)
+        lost = self._losses(stale, had_children)
+        awakening = Awakening(fds[:2], lost, self._doubt(stale, word == line.WAS_STUCK))
+        self._mend()
+        return awakening
+
+    def _losses(self, stale: list[handles.File], had_children: bool) -> list[str]:
+        lost = ["The processes that it had started are gone."] if had_children else []
+        if count := len(self._handles.channels):
+            lost.append(f"Its {count} open pipes and sockets no longer lead anywhere.")
+        if self._idle:
+            lost.append(f"These threads are gone: {listed(each.name for each in self._idle)}.")
+        if stale:
+            lost.append(
+                f"These files have changed since, so what had them open fails: {self._names(stale)}."
+                " Open them again."
+            )
+        if unlocked := [each for each in self._handles.unlocked() if each not in stale]:
+            lost.append(f"Any locks on these files are gone: {self._names(unlocked)}.")
+        if self._pools:
+            lost.append("A library's native threads are gone.")
+        return lost
+
+    def _names(self, files: list[handles.File]) -> str:
+        paths = (each.path.removesuffix(" (deleted)") for each in files)
+        return listed({path.removeprefix(f"{self._folder}/") for path in paths})
+
+    def _doubt(self, stale: list[handles.File], was_stuck: bool) -> str | None:
+        if any(each.is_a_database for each in stale):
+            return "a library remembers a database as it no longer is"
+        if needed := {each.owner for each in self._idle if not each.is_dispensable}:
+            return f"{listed(needed, 100)} may hang without its threads"
+        # A twin that was thought safe, and then had to be killed in its sleep, was not.
+        if threads.may_hang_without(self._pools) or (was_stuck and self._lost_pools_before):
+            return "a library may hang without its native threads"
+        return None
+
+    def _mend(self) -> None:
+        parallel.forget_children()
+        if any(each.owner == "concurrent.futures.thread" for each in self._idle):
+            threads.replace_pools()
+        self._lost_pools_before |= bool(self._pools)
+        self._idle = []
 
     def _fork_twin(self, cell: int) -> socket.socket | None:
         """Fork twice, so that the twin is the supervisor's child and a cell's `os.wait` ignores it."""
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # That of forking beside idle native threads.
+                warnings.simplefilter("ignore")  # That of forking beside idle threads.
                 parent, between = os.getpid(), os.fork()
         except OSError:
             self._give_up(cell)
@@ -113,7 +165,7 @@ class Checkpoints:
             return None
         try:
             # Pools that survive a fork, such as OpenBLAS's, have stopped their threads by now.
-            self._native_threads = os.stat(f"/proc/{parent}/task").st_nlink > 3
+            self._pools = threads.native_pools(parent, self._idle)
             os.setsid()  # Out of reach of a kill of the worker's group.
             theirs, wake = socket.socketpair()
             twin = os.fork()
@@ -124,43 +176,3 @@ class Checkpoints:
         except BaseException:
             os._exit(1)
         os._exit(0)
-
-
-def _survey(fds: list[int]) -> tuple[dict[int, int], list[int]]:
-    """Return the offsets of open files, and the pipes and sockets."""
-    files, channels = [], []
-    for fd in fds:
-        with contextlib.suppress(OSError):
-            mode = os.fstat(fd).st_mode
-            if stat.S_ISREG(mode) and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
-                files.append(fd)
-            elif stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
-                channels.append(fd)
-    if written := {fd for fd in files if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE}:
-        _flush(written)
-    return {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in files}, channels
-
-
-def _flush(fds: set[int]) -> None:
-    """Text that was still buffered would be written twice: by the worker, and by its twin."""
-    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
-    for stream in [each for each in gc.get_objects() if type(each) in kinds]:
-        with contextlib.suppress(Exception):
-            if stream.fileno() in fds:
-                stream.flush()
-
-
-def _detach(offsets: dict[int, int], channels: list[int]) -> None:
-    """Stop sharing with the worker: its files' offsets and locks, and pipes that must see an end."""
-    for fd, offset in offsets.items():
-        with contextlib.suppress(OSError):
-            flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-            _replace(fd, os.open(f"/proc/self/fd/{fd}", flags))
-            os.lseek(fd, offset, os.SEEK_SET)
-    for fd in channels:
-        _replace(fd, os.open(os.devnull, os.O_RDWR))
-
-
-def _replace(fd: int, new: int) -> None:
-    os.dup2(new, fd, os.get_inheritable(fd))
-    os.close(new)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import landlock, processes, seccomp
+from . import introspection, landlock, processes, seccomp
 from .broker import is_within
 from .linux import SET_NO_NEW_PRIVS, Linux
 
@@ -18,7 +18,7 @@ _OF_A_PREFIX = "bin sbin lib lib64 libexec include fonts pyvenv.cfg share/zonein
 _SYSTEM = """/usr/share /usr/local/share /var/cache/fontconfig /dev/zero /dev/random /dev/urandom
     /etc/ld.so.cache /etc/passwd /etc/group /etc/nsswitch.conf /etc/mime.types /etc/localtime
     /etc/timezone /etc/os-release /etc/matplotlibrc /etc/ssl/openssl.cnf /etc/ssl/certs /etc/pki/tls/certs
-    /etc/pki/ca-trust /proc/cpuinfo /proc/meminfo /sys/devices/system/cpu"""
+    /etc/pki/ca-trust"""
 _FOR_THE_NETWORK = (
     "/etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols"
 )
@@ -41,27 +41,43 @@ class Confinement:
                 "enabled, on x86-64 or arm64. To run them with all of your own access, pass "
                 "--unconfined, or cells(unconfined=True)."
             )
-        self.writable, self._hidden = options["write"], options["hidden"]
-        for folder in self.writable:
+        self._writable, self._hidden = options["write"], options["hidden"]
+        for folder in self._writable:
             if any(is_within(hidden, [folder]) for hidden in self._hidden):
                 raise Unavailable(
                     f"Cells can't be allowed to write {folder}, which holds the journal. "
                     "Allow less, or put the journal elsewhere with --journal."
                 )
-        readable = [*_installation(), *_SYSTEM.split(), home, *options["read"]]
+        machine = [path for path in introspection.machine_files() if os.path.exists(path)]
+        # A rule on a file in /proc lapses if the kernel forgets that file, which it can't while open.
+        self._pinned = [os.open(path, os.O_PATH) for path in machine if path.startswith("/proc/")]
+        readable = [*_installation(), *_SYSTEM.split(), *machine, home, *options["read"]]
+        # A worker imports some of its own code only once that is needed.
+        readable += [os.path.dirname(each) for each in (__file__, os.path.realpath(__file__))]
+        readable += [options["cloudpickle"]]
         readable += _FOR_THE_NETWORK.split() if options["net"] else []
         found = {os.path.realpath(path) for path in readable if os.path.exists(path)}
         self._readable = sorted(found)
-        self._filter = seccomp.build(self.linux, self._abi, options["net"])
+        self._net = options["net"]
+        self._filter = seccomp.build(self.linux, self._abi, self._net)
 
-    def enter(self, scratch: str) -> int:
-        """Confine this process, which must have one thread. Return its seccomp listener."""
-        rules = [rule for path in self._readable for rule in self._around_hidden(path)]
-        rules += [(path, landlock.WRITE) for path in (scratch, os.devnull, *self.writable)]
+    def enter(self, scratch: str, environment: str | None) -> int | None:
+        """Confine this process, which must have one thread. Return its seccomp listener, if any.
+
+        Until the supervisor has that, opening a file to read it would wait for ever.
+        """
+        readable = [*self._readable, *filter(None, [environment])]
+        rules = [rule for path in readable for rule in self._around_hidden(path)]
+        rules += [(path, landlock.WRITE) for path in (scratch, os.devnull, *self._writable)]
         self.linux.call("prctl", SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        listener = seccomp.install_with_listener(self.linux, self._filter)
+        if listener is None:
+            alone = seccomp.build(self.linux, self._abi, self._net, brokered=False)
+            seccomp.install(self.linux, alone)
+            rules += [(path, landlock.READ) for path in introspection.own_files()]
         landlock.restrict(self.linux, self._abi, rules)
         self.linux.call("capset", struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24))
-        return seccomp.install(self.linux, self._filter)
+        return listener
 
     def _around_hidden(self, path: str) -> Iterator[tuple[str, int]]:
         """Landlock only allows, so a file is hidden by allowing each of its siblings."""

@@ -1,15 +1,40 @@
-"""Telling, from a cell's exception, which limit it met or which grant it lacked."""
+"""Telling, from a cell's exception, which limit it met, or which grant or package it lacked."""
 
 from __future__ import annotations
 
 import errno
 import os
+import re
 import socket
+import sys
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
+from .broker import is_within
+
 _LIMITS = {errno.EMFILE: "max_open_files", errno.EFBIG: "max_file_bytes"}
+_PATH_IN_TEXT = re.compile(r"""['"](/[^'"\n]+)['"]|: (/[^\n]+)""")
+_OTHERS = "Cells can't reach other processes or the system's settings, unless run --unconfined."
+_NO_BROKER = (
+    "Another program holds this system's seccomp listener, so cells can't do this unless run "
+    "--unconfined."
+)
+# Well-known packages whose names differ from their modules'.
+_PACKAGES = {
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "docx": "python-docx",
+    "dotenv": "python-dotenv",
+    "fitz": "pymupdf",
+    "PIL": "pillow",
+    "pptx": "python-pptx",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -29,42 +54,103 @@ def limit(error: BaseException) -> str | None:
     return None
 
 
-def hint(error: BaseException, options: dict[str, Any]) -> str | None:
+def hint(error: BaseException, options: dict[str, Any], folder: str) -> str | None:
+    """One line. It names a grant only if that grant would have let the cell go on."""
     for each in _chain(error):
         frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
         module = frames[-1].f_globals.get("__name__") if frames else None
         if isinstance(each, KeyError) and module == "os" and each.args:
             return f"Cells get none of the host's environment. Pass --allow-env {each.args[0]}."
+        if isinstance(each, ModuleNotFoundError) and (advice := _for_module(each.name)):
+            return advice
         if options["unconfined"]:
             continue
         if isinstance(each, socket.gaierror) or (
             isinstance(each, PermissionError) and module == "socket"
         ):
-            if options["net"]:
-                return None if isinstance(each, socket.gaierror) else _OTHERS
-            return "Cells have no network. To allow it, pass --allow-net."
+            return _for_socket(each, frames, options)
+        if (path := _denied_path(each)) is not None:
+            return _for_path(path, each, options, folder)
         if isinstance(each, PermissionError):
-            named = each.filename2 or each.filename
-            return (
-                _for_path(os.path.abspath(os.fsdecode(named)))
-                if isinstance(named, (str, bytes, os.PathLike))
-                else _OTHERS
-            )
+            return _OTHERS if options.get("brokered") else _NO_BROKER
         if "unable to open database file" in map(str, each.args[:1]):
             return "If the file is outside the scratch folder, pass --allow-read or --allow-write."
     return None
 
 
-_OTHERS = "Cells can't reach other processes or the system's settings, unless run --unconfined."
+def _for_module(name: str | None) -> str | None:
+    if not name or "." in name or name in getattr(sys, "stdlib_module_names", ()):
+        return None
+    package = _PACKAGES.get(name, name)
+    return (
+        f"If the package {package} has it, pass --with {package}, name it in the script's header, "
+        "or ask for it with the tool install_packages."
+    )
 
 
-def _for_path(path: str) -> str:
+def _for_socket(error: OSError, frames: list[FrameType], options: dict[str, Any]) -> str | None:
+    if frames[-1].f_locals.get("family") == socket.AF_UNIX:
+        return _OTHERS if options.get("brokered") else _NO_BROKER
+    if not options["net"]:
+        return "Cells have no network. To allow it, pass --allow-net."
+    return None if isinstance(error, socket.gaierror) else _OTHERS
+
+
+def _denied_path(error: BaseException) -> str | None:
+    """Native libraries name the file only in their message."""
+    if isinstance(error, PermissionError):
+        named = error.filename2 or error.filename
+        if isinstance(named, (str, bytes, os.PathLike)):
+            return os.path.abspath(os.fsdecode(named))
+    text = str(error)
+    found = _PATH_IN_TEXT.search(text) if "Permission denied" in text else None
+    return found and os.path.abspath(found[1] or found[2])
+
+
+def _for_path(path: str, error: BaseException, options: dict[str, Any], folder: str) -> str:
+    real, journals = os.path.realpath(path), options["hidden"]
+    if any(real == each or real.startswith(each + "-") for each in journals):
+        return "That is the journal, which no grant reaches."
+    if is_within(real, ["/proc", "/sys", "/dev"]):
+        return _for_system_file(real, options)
+    target = real
+    while not os.path.exists(target):  # A grant needs a path that exists.
+        target = os.path.dirname(target)
+    is_readable = _can_read(target)
+    if target == real and not is_readable:
+        if not os.access(real, os.R_OK):
+            return f"The permissions of {real} refuse this, and cells have no privileges."
+        if is_within(real, [*options["read"], *options["write"]]):
+            return (
+                f"A grant of a folder that holds the journal covers only what was there when the "
+                f"worker started, and {real} is newer. Put the journal elsewhere with --journal."
+            )
+        return (
+            f"Cells are confined. Pass --allow-read {real} or, to change it, --allow-write {real}."
+        )
+    if is_within(real, [folder, *options["write"]]):
+        is_refused = getattr(error, "errno", None) == errno.EPERM and not options.get("brokered")
+        return _NO_BROKER if is_refused else f"The system itself refuses this for {real}."
+    if not os.access(target, os.W_OK):
+        return f"The permissions of {target} refuse this, and cells have no privileges."
+    if any(is_within(each, [target]) for each in journals):
+        return f"Cells can't be allowed to write {target}, which holds the journal. Use copy_out."
+    return f"Cells write only their scratch folder. To allow this, pass --allow-write {target}."
+
+
+def _for_system_file(path: str, options: dict[str, Any]) -> str:
+    is_own = is_within(path, [f"/proc/{os.getpid()}", "/dev/shm"])
+    if is_own and not options.get("brokered"):
+        return _NO_BROKER
+    is_public = os.access(path, os.R_OK) and not _can_read(path)
+    if is_public and not re.match(r"/proc/[0-9]+|/dev/", path):
+        return f"Cells are confined. To let them read it, pass --allow-read {path}."
+    return _OTHERS
+
+
+def _can_read(path: str) -> bool:
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-    except PermissionError:
-        return (
-            f"Cells are confined. Pass --allow-read {path} or, to change it, --allow-write {path}."
-        )
     except OSError:
-        path = os.path.dirname(path)
-    return f"Cells write only their scratch folder. To allow this, pass --allow-write {path}."
+        return False
+    return True

@@ -8,7 +8,7 @@ import resource
 from collections.abc import Collection
 from typing import Any
 
-from . import processes
+from . import handles, processes
 
 
 def apply(options: dict[str, Any]) -> None:
@@ -26,6 +26,12 @@ def apply(options: dict[str, Any]) -> None:
         file.write("500")  # If the machine runs out of memory, workers go before the host.
 
 
+def allow_all_descriptors() -> None:
+    ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own unlimited ceiling.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
+
+
 def passed(options: dict[str, Any], twins: Collection[int], slack: int) -> str | None:
     """Name the limit that this supervisor's descendants have passed, if any.
 
@@ -40,6 +46,11 @@ def passed(options: dict[str, Any], twins: Collection[int], slack: int) -> str |
     sizes = {pid: _bytes(pid, "status", ("RssAnon", "RssShmem")) or 0 for pid in everyone}
     if max(sizes.values(), default=0) > limit:
         return "max_memory_bytes"
+    # A file in memory counts only where it is mapped, so those that are just open are added.
+    in_files = _bytes_in_files([os.getpid(), *(sizes.keys() - twins)])
+    heaps = (_bytes(pid, "status", ("RssAnon",)) or 0 for pid in sizes.keys() - twins)
+    if in_files and in_files + max(heaps, default=0) > limit:
+        return "max_memory_bytes"
     if len(sizes.keys() - twins) > 1 and sum(sizes.values()) > limit:
         # Forked processes share pages, so count each once. That is too slow to do every time.
         shares = (_bytes(pid, "smaps_rollup", ("Pss_Anon", "Pss_Shmem")) for pid in sizes)
@@ -49,11 +60,18 @@ def passed(options: dict[str, Any], twins: Collection[int], slack: int) -> str |
     return None
 
 
+def _bytes_in_files(pids: list[int]) -> int:
+    sizes = {}
+    for folder in (f"/proc/{pid}/fd" for pid in pids):
+        with contextlib.suppress(OSError):
+            sizes.update(handles.bytes_in_memory(folder, os.listdir(folder)))
+    return sum(sizes.values())
+
+
 def _bytes(pid: int, file: str, keys: tuple[str, ...]) -> int | None:
     try:
-        fields = processes.status(pid, file)
-        return sum(int(fields[key].split()[0]) for key in keys) * 1024
+        return processes.sizes(pid, file, keys)
     except PermissionError:
         return None
-    except (OSError, KeyError):  # It has ended.
+    except OSError:  # It has ended.
         return 0

@@ -11,6 +11,9 @@ TWIN = b"t"  # Here is the twin that follows this cell or, with no descriptor, t
 CENSUS = b"c"  # Check the limits now, and answer if they hold.
 OUT_OF_MEMORY = b"m"
 
+# What wakes a twin, on a socket of its own: whether its worker was asleep when it had to be killed.
+WAS_STUCK, WAS_NOT_STUCK = b"s", b"w"
+
 _PACKET = struct.Struct("cIi")
 
 

@@ -12,16 +12,18 @@ LAST_KNOWN = 466  # Newer calls are answered "no such call", until they have bee
 
 # On x86-64, and on arm64, which lacks some of the older calls. From 424 up they agree.
 _NUMBERS: dict[str, tuple[int, int | None]] = {
-    "add_key": (248, 217), "bpf": (321, 280), "capset": (126, 91), "chmod": (90, None),
-    "chown": (92, None), "clone": (56, 220), "clone3": (435, 435), "fanotify_init": (300, 262),
-    "fchmod": (91, 52), "fchmodat": (268, 53), "fchmodat2": (452, 452), "fchown": (93, 55),
-    "fchownat": (260, 54), "fcntl": (72, 25), "fremovexattr": (199, 16), "fsetxattr": (190, 7),
-    "futimesat": (261, None), "get_robust_list": (274, 100), "inotify_add_watch": (254, 27),
-    "io_uring_enter": (426, 426), "io_uring_register": (427, 427), "io_uring_setup": (425, 425),
-    "ioctl": (16, 29), "ioprio_set": (251, 30), "kcmp": (312, 272), "keyctl": (250, 219),
-    "kill": (62, 129), "landlock_add_rule": (445, 445), "landlock_create_ruleset": (444, 444),
-    "landlock_restrict_self": (446, 446), "lchown": (94, None), "lremovexattr": (198, 15),
-    "lsetxattr": (189, 6), "migrate_pages": (256, 238), "move_pages": (279, 239),
+    "add_key": (248, 217), "bind": (49, 200), "bpf": (321, 280), "capset": (126, 91),
+    "chmod": (90, None), "chown": (92, None), "clone": (56, 220), "clone3": (435, 435),
+    "connect": (42, 203), "fanotify_init": (300, 262), "fchmod": (91, 52), "fchmodat": (268, 53),
+    "fchmodat2": (452, 452), "fchown": (93, 55), "fchownat": (260, 54), "fcntl": (72, 25),
+    "fremovexattr": (199, 16), "fsetxattr": (190, 7), "futimesat": (261, None),
+    "get_robust_list": (274, 100), "inotify_add_watch": (254, 27), "io_uring_enter": (426, 426),
+    "io_uring_register": (427, 427), "io_uring_setup": (425, 425), "ioctl": (16, 29),
+    "ioprio_set": (251, 30), "kcmp": (312, 272), "keyctl": (250, 219), "kill": (62, 129),
+    "landlock_add_rule": (445, 445), "landlock_create_ruleset": (444, 444),
+    "landlock_restrict_self": (446, 446), "lchown": (94, None), "link": (86, None),
+    "linkat": (265, 37), "listen": (50, 201), "lremovexattr": (198, 15), "lsetxattr": (189, 6),
+    "memfd_create": (319, 279), "migrate_pages": (256, 238), "move_pages": (279, 239),
     "mq_open": (240, 180), "mq_unlink": (241, 181), "msgctl": (71, 187), "msgget": (68, 186),
     "msgrcv": (70, 188), "msgsnd": (69, 189), "name_to_handle_at": (303, 264), "open": (2, None),
     "open_by_handle_at": (304, 265), "openat": (257, 56), "openat2": (437, 437),
@@ -36,8 +38,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "setns": (308, 268), "setpriority": (141, 140), "setxattr": (188, 5), "setxattrat": (463, 463),
     "shmat": (30, 196), "shmctl": (31, 195), "shmget": (29, 194), "socket": (41, 198),
     "socketpair": (53, 199), "syslog": (103, 116), "tgkill": (234, 131), "tkill": (200, 130),
-    "truncate": (76, 45), "unshare": (272, 97), "userfaultfd": (323, 282), "utime": (132, None),
-    "utimensat": (280, 88), "utimes": (235, None),
+    "truncate": (76, 45), "unlink": (87, None), "unlinkat": (263, 35), "unshare": (272, 97),
+    "userfaultfd": (323, 282), "utime": (132, None), "utimensat": (280, 88), "utimes": (235, None),
 }  # fmt: skip
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from .values import decode
+from . import replies
 
 
 class CallError(Exception):
@@ -49,8 +50,11 @@ class Tools:
 
 
 class Names:
-    def __init__(self, ask: Callable[[str, Any], Any], variables: Callable[[], dict[str, Any]]):
-        self._ask, self._variables = ask, variables
+    def __init__(
+        self, ask: Callable[[str, Any], Any], variables: Callable[[], dict[str, Any]], folder: str
+    ) -> None:
+        self._ask, self._variables, self._folder = ask, variables, folder
+        self.builtins: dict[str, Any] = {"copy_in": self.copy_in, "copy_out": self.copy_out}
         self.answers: list[Any] = []
         self.table: dict[str, Any] = {
             "tools": Tools(self),
@@ -81,7 +85,7 @@ class Names:
         reply = self._ask("batch", {"op": op, "items": list(items)})
         if "error" in reply:
             raise _result(reply)
-        return [_result(each) for each in reply["results"]]
+        return [_result(each, reply.get("parts", ())) for each in reply["results"]]
 
     def tool_call(self, name: str, /, **arguments: Any) -> Any:
         """Return a tool's value as plain data, or raise CallError."""
@@ -129,6 +133,35 @@ class Names:
         """
         return self.ask("graph", steps)
 
+    def copy_in(self, path: Any, to: Any = None) -> str:
+        """Copy a file of the workspace into this session's folder, and return its path here.
+
+        `to` is a file or a folder. By default the file keeps its name.
+        """
+        path = os.fsdecode(path)
+        name = os.path.basename(path)
+        to = name if to is None else os.fsdecode(to)
+        if to.endswith("/") or os.path.isdir(to):
+            to = os.path.join(to, name)
+        self.ask("copy_in", {"path": path, "to": self._within_folder(to)})
+        return str(to)
+
+    def copy_out(self, path: Any, to: Any = None) -> str:
+        """Copy a file of this session's folder into the workspace, and return its path there.
+
+        `to` is a file or a folder. By default the file keeps its name.
+        """
+        source = self._within_folder(os.fsdecode(path))
+        os.stat(path)  # No one is asked to approve a copy of nothing.
+        to = os.path.basename(source) if to is None else os.fsdecode(to)
+        return str(self.ask("copy_out", {"path": to, "source": source}))
+
+    def _within_folder(self, path: str) -> str:
+        relative = os.path.relpath(os.path.realpath(path), self._folder)
+        if relative.split("/")[0] == "..":
+            raise CallError(f"{path!r} is outside this session's folder.", "denied")
+        return relative
+
     def emit(self, name: str, /, **data: Any) -> None:
         """Publish an event, which the host sees at once."""
         self.ask("emit", {"name": name, "data": data})
@@ -147,7 +180,7 @@ class Names:
         return datetime.datetime.fromisoformat(self.ask("now", None))
 
 
-def _result(reply: dict[str, Any]) -> Any:
+def _result(reply: dict[str, Any], parts: Sequence[bytes] = ()) -> Any:
     if "error" in reply:
         return CallError(reply["error"], reply["status"])
-    return decode(reply["value"])
+    return replies.value_of(reply, reply.get("parts", parts))

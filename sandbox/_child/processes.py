@@ -54,6 +54,20 @@ def status(pid: int, file: str = "status") -> dict[str, str]:
         return {key: value.strip() for key, _, value in (each.partition(":") for each in lines)}
 
 
+def sizes(pid: int, file: str, keys: tuple[str, ...]) -> int:
+    """The sum of these fields of `status`, in bytes. Parsing only them takes a fifth of the time."""
+    text = _read(f"/proc/{pid}/{file}")
+    return sum(int(text.partition(f"\n{key}:")[2].partition("kB")[0] or 0) for key in keys) * 1024
+
+
+def _read(path: str) -> str:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 1 << 14), b"")).decode(errors="replace")
+    finally:
+        os.close(fd)
+
+
 def is_active(worker: int, twins: Collection[int]) -> bool:
     """Whether a worker is running, or has threads or company that might be."""
     try:
@@ -62,6 +76,13 @@ def is_active(worker: int, twins: Collection[int]) -> bool:
         return False
     company = {*children(worker), *children(os.getpid())}.difference(twins, [worker])
     return bool(company) or fields["State"][0] != "S" or fields["Threads"] != "1"
+
+
+def is_asleep(pid: int) -> bool:
+    try:
+        return status(pid)["State"][0] == "S"
+    except OSError:
+        return False
 
 
 def has_children() -> bool:
@@ -83,8 +104,8 @@ def children(pid: int) -> list[int]:
     found: list[int] = []
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
-                found.extend(map(int, file.read().split()))
+            with contextlib.suppress(OSError):
+                found.extend(map(int, _read(f"/proc/{pid}/task/{thread}/children").split()))
     return found
 
 

@@ -15,6 +15,8 @@ _KILL, _ERRNO, _NOTIFY, _ALLOW = 0x80000000, 0x00050000, 0x7FC00000, 0x7FFF0000
 _FORBID = _ERRNO | errno.EPERM
 _ABSENT = _ERRNO | errno.ENOSYS  # The C library then falls back to a call that can be checked.
 
+_SET_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 8, 32
+_O_PATH, _AF_UNIX, _SOCK_STREAM, _SOCK_SEQPACKET = 0o10000000, 1, 1, 5
 _NEW_NAMESPACES = 0x7E020000
 _F_SETOWN, _F_SETOWN_EX = 8, 15
 # Typing into a terminal, choosing who gets a socket's signals, and a file's flags and attributes.
@@ -26,11 +28,12 @@ _SHARED_WITH_THE_USER = """add_key request_key keyctl shmget shmat shmctl semget
     semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink syslog inotify_add_watch fanotify_init"""
 _AROUND_THE_FILTER = """io_uring_setup io_uring_enter io_uring_register bpf userfaultfd unshare setns
     name_to_handle_at open_by_handle_at"""
-_OWNERS_AND_OLD_TIMES = "chown fchown lchown fchownat utime utimes futimesat"
+_OLD_TIMES = "utime utimes futimesat"
 _ATTRIBUTES = """setxattr lsetxattr fsetxattr setxattrat removexattr lremovexattr fremovexattr
     removexattrat"""
 _ON_ITSELF = "prlimit64 sched_setaffinity sched_setscheduler sched_setparam sched_setattr"
-BROKERED = ("chmod", "fchmod", "fchmodat", "utimensat")
+_METADATA = "chmod fchmod fchmodat utimensat chown fchown lchown fchownat"
+_NAMES_AND_ADDRESSES = "link linkat unlink unlinkat bind listen connect"
 SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 
 Program = list[tuple[int, int, int, int]]  # Opcode, jump if true, jump if false, operand.
@@ -48,46 +51,72 @@ def _when(argument: int, cases: dict[int, Program], mask: int = 0xFFFFFFFF) -> P
     return program
 
 
-def _rules(abi: int, net: bool) -> dict[str, Program]:
-    allow, forbid, notify = _answer(_ALLOW), _answer(_FORBID), _answer(_NOTIFY)
-    forbidden = (_OTHER_PROCESSES, _SHARED_WITH_THE_USER, _AROUND_THE_FILTER, _OWNERS_AND_OLD_TIMES)
+def _rules(abi: int, net: bool, brokered: bool) -> dict[str, Program]:
+    allow, forbid = _answer(_ALLOW), _answer(_FORBID)
+    # With no broker, what it would judge is refused, and what it would only add to is left alone.
+    judged = _answer(_NOTIFY) if brokered else forbid
+    helped = _answer(_NOTIFY) if brokered else allow
+    forbidden = (_OTHER_PROCESSES, _SHARED_WITH_THE_USER, _AROUND_THE_FILTER, _OLD_TIMES)
     rules = dict.fromkeys(" ".join(forbidden).split(), forbid)
     rules.update(dict.fromkeys(_ATTRIBUTES.split(), _answer(_ERRNO | errno.EOPNOTSUPP)))
     rules.update(dict.fromkeys(("clone3", "fchmodat2"), _answer(_ABSENT)))
     rules.update(dict.fromkeys(_ON_ITSELF.split(), _when(0, {0: allow}) + forbid))
-    rules.update(dict.fromkeys(BROKERED, notify))
+    rules.update(dict.fromkeys(_METADATA.split(), judged))
+    rules.update(dict.fromkeys(_NAMES_AND_ADDRESSES.split(), helped))
+    for name, flags in (("open", 1), ("openat", 2)):
+        rules[name] = _when(flags, {0: helped, os.O_RDWR: helped}, os.O_ACCMODE | _O_PATH) + allow
     rules["setpriority"] = _when(0, {os.PRIO_PROCESS: _when(1, {0: allow}) + forbid}) + forbid
     rules["clone"] = _when(0, {0: allow}, _NEW_NAMESPACES) + forbid
     rules["ioctl"] = _when(1, dict.fromkeys(_IOCTLS, forbid)) + allow
-    # Unix sockets stay closed even with a network, for they lead to the user's other programs.
-    # So do datagram pairs, which can send to any address.
-    inet = {2: allow, 10: allow} if net else {}
-    rules["socket"] = _when(0, inet) + _answer(_ERRNO | errno.EACCES)
-    rules["socketpair"] = _when(0, {1: _when(1, {1: allow, 5: allow}, 0xF) + forbid}) + forbid
+    # Unix sockets lead to the user's other programs, so even with a network only the broker makes
+    # them. Datagram pairs stay closed too, since they can send to any address.
+    no_socket = _answer(_ERRNO | errno.EACCES)
+    families = {2: allow, 10: allow} if net else {}
+    if brokered:
+        families[_AF_UNIX] = _when(1, {_SOCK_STREAM: judged}, 0xF) + no_socket
+    rules["socket"] = _when(0, families) + no_socket
+    connected = _when(1, {_SOCK_STREAM: allow, _SOCK_SEQPACKET: allow}, 0xF) + forbid
+    rules["socketpair"] = _when(0, {_AF_UNIX: connected}) + forbid
     if abi < landlock.SCOPE_ABI:
-        rules.update(dict.fromkeys(SIGNALS, notify))
+        rules.update(dict.fromkeys(SIGNALS, _when(0, {0: allow}) + judged))
         rules["pidfd_send_signal"] = _answer(_ABSENT)
-        rules["fcntl"] = _when(1, {_F_SETOWN: notify, _F_SETOWN_EX: forbid}) + allow
+        rules["fcntl"] = _when(1, {_F_SETOWN: judged, _F_SETOWN_EX: forbid}) + allow
     if abi < landlock.TRUNCATE_ABI:  # Then only opening a file for writing may empty it.
         unwritten = {os.O_TRUNC | os.O_RDONLY: forbid, os.O_TRUNC | 3: forbid}
-        rules["open"] = _when(1, unwritten, os.O_TRUNC | 3) + allow
-        rules["openat"] = _when(2, unwritten, os.O_TRUNC | 3) + allow
+        rules["open"] = _when(1, unwritten, os.O_TRUNC | 3) + rules["open"]
+        rules["openat"] = _when(2, unwritten, os.O_TRUNC | 3) + rules["openat"]
         rules["truncate"], rules["openat2"] = forbid, _answer(_ABSENT)
     return rules
 
 
-def build(linux: Linux, abi: int, net: bool) -> bytes:
+def build(linux: Linux, abi: int, net: bool, *, brokered: bool = True) -> bytes:
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, AUDIT_ARCH[linux.machine]), *_answer(_KILL)]
     program += [(_LOAD, 0, 0, 0), (_IF_ABOVE, 0, 1, LAST_KNOWN), *_answer(_ABSENT)]
-    for name, rule in _rules(abi, net).items():
+    for name, rule in _rules(abi, net, brokered).items():
         if name in linux.numbers:
             program += [(_IF_EQUAL, 0, len(rule), linux.numbers[name]), *rule]
     return b"".join(struct.pack("HBBI", *each) for each in program + _answer(_ALLOW))
 
 
-def install(linux: Linux, program: bytes) -> int:
-    """Filter this process and its children. Return the descriptor that brokered calls arrive on."""
+def install(linux: Linux, program: bytes, flags: int = 0) -> int:
+    """Filter this process and its children."""
     buffer = ctypes.create_string_buffer(program, len(program))
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
-    set_filter, new_listener = 1, 8
-    return linux.call("seccomp", set_filter, new_listener, header)
+    return linux.call("seccomp", _SET_FILTER, flags, header)
+
+
+def install_with_listener(linux: Linux, program: bytes) -> int | None:
+    """Return the descriptor that brokered calls arrive on.
+
+    Return None, and install nothing, if an ancestor has the one listener that Linux allows.
+    """
+    # From Linux 5.19, a signal no longer interrupts a call that the broker has begun to answer.
+    for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER):
+        try:
+            return install(linux, program, flags)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                break
+            if error.errno != errno.EINVAL or flags == _NEW_LISTENER:
+                raise
+    return None

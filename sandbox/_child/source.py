@@ -8,6 +8,7 @@ import linecache
 import os
 import re
 import traceback
+from collections.abc import Iterable
 from types import CodeType
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -21,6 +22,15 @@ class Sources:
 
     def __init__(self) -> None:
         self._lines: dict[str, list[str]] = {}
+
+    def export(self) -> dict[str, list[str]]:
+        return self._lines
+
+    def adopt(self, files: dict[str, list[str]]) -> None:
+        """Take over the cells of another worker."""
+        self._lines = files
+        for name, lines in files.items():
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
 
     def compile(self, code: str, filename: str, first_line: int) -> list[CodeType]:
         """Return the statements and then, apart so that it has a value, any last expression."""
@@ -98,6 +108,12 @@ def _parse(code: str, filename: str) -> ast.Module:
     tree = compile(code, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     return tree
+
+
+def listed(names: Iterable[str], max_chars: int = 4000) -> str:
+    """Sorted, with commas, and cut to fit a frame."""
+    text = printable(", ".join(sorted(names)))
+    return text if len(text) <= max_chars else text[:max_chars] + " and more"
 
 
 def printable(text: str) -> str:

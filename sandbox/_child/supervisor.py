@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import math
 import os
 import select
@@ -11,12 +12,31 @@ import socket
 import time
 from typing import Any
 
-from . import limits, line, processes, scratch, wire, worker
+from . import limits, line, processes, scratch, startup, wire
 from .broker import Broker
 from .confine import Confinement
 
 _BUSY_SAMPLE_S, _IDLE_SAMPLE_S = 0.025, 1.0
 _CHECKPOINT_PATIENCE_S = 2.0
+
+
+class Lineage:
+    """What a worker shares with the twins that descend from it, and the latest of those."""
+
+    def __init__(self, to_worker: socket.socket | None = None) -> None:
+        self.line = to_worker
+        self.broker: Broker | None = None
+        self.twin: tuple[int, socket.socket] | None = None
+
+    def hang_up(self) -> None:
+        if self.line is not None:
+            self.line.close()
+            self.line = None
+
+    def dismiss_broker(self) -> None:
+        if self.broker is not None:
+            self.broker.close()
+            self.broker = None
 
 
 class Supervisor:
@@ -26,17 +46,18 @@ class Supervisor:
         self._link, self._outputs = socket.socket(fileno=link[0]), link[1:]
         self._options, self._confinement, self._folder = options, confinement, folder
         self._worker: int | None = None
-        self._line: socket.socket | None = None
-        self._broker: Broker | None = None
-        self._twin: tuple[int, socket.socket] | None = None
+        self._lineage = Lineage()
+        self._reserve = Lineage()  # The one before a move, until that is known to have worked.
         self._retired: set[int] = set()  # Older twins, on their way out.
         self._settled = 0  # The last cell whose checkpoint has been taken or given up.
         self._doom: tuple[int, float] | None = None  # Kill once this cell is settled, or by then.
         self._limit: str | None = None
+        self._was_stuck = False
         self._next_sample = self._busy_until = 0.0
 
     def run(self, host: list[int]) -> None:
         processes.adopt_orphans()
+        limits.allow_all_descriptors()  # It holds the session's shared memory.
         os.mkdir(self._folder, 0o700)
         try:
             with contextlib.suppress(ConnectionError, EOFError):
@@ -45,21 +66,24 @@ class Supervisor:
         finally:
             self._kill_worker()
             processes.sweep()
+            self._end(self._lineage)
+            self._end(self._reserve)
             scratch.remove(self._folder)
 
     def _serve(self, host: list[int]) -> None:
         waiter = processes.Waiter()
         while True:
-            sources = [each for each in (self._link, self._line, self._broker) if each is not None]
+            to_worker, broker = self._lineage.line, self._lineage.broker
+            sources = [each for each in (self._link, to_worker, broker) if each is not None]
             ready = waiter.wait([*host, *(each.fileno() for each in sources)], self._timeout_s())
             if any(fd in ready for fd in host):
                 return
-            if self._broker and (events := ready.get(self._broker.fileno())):
+            if broker and (events := ready.get(broker.fileno())):
                 if events & select.POLLIN:
-                    self._broker.answer_one()
+                    broker.answer_some()
                 else:  # No process is left under its filter.
-                    self._dismiss_broker()
-            if self._line and self._line.fileno() in ready:
+                    self._lineage.dismiss_broker()
+            if to_worker and to_worker.fileno() in ready:
                 self._listen()
             if self._link.fileno() in ready:
                 self._obey()
@@ -79,16 +103,20 @@ class Supervisor:
         if self._worker in ended:
             self._bury(ended[self._worker])
         if self._doom and (self._settled >= self._doom[0] or now >= self._doom[1]):
-            self._doom = None
+            self._doom, self._was_stuck = None, processes.is_asleep(self._worker or 0)
             self._kill_worker()
         if self._worker and processes.LINUX and now >= self._next_sample:
             self._check_limits()
-            if processes.is_active(self._worker, self._twins()):
+            is_due = self._busy_until < now + _IDLE_SAMPLE_S / 2
+            if is_due and processes.is_active(self._worker, self._twins()):
                 self._busy_until = max(self._busy_until, now + _IDLE_SAMPLE_S)
             self._next_sample = now + (_BUSY_SAMPLE_S if now < self._busy_until else _IDLE_SAMPLE_S)
 
     def _twins(self) -> set[int]:
-        return {*self._retired, *(self._twin or ())[:1]}
+        return {*self._retired, *self._waiting_twins()}
+
+    def _waiting_twins(self) -> list[int]:
+        return [each.twin[0] for each in (self._lineage, self._reserve) if each.twin]
 
     def _check_limits(self, *, slack: int = 2) -> bool:
         """The slack is for the two processes of a checkpoint in progress."""
@@ -109,93 +137,105 @@ class Supervisor:
         elif command == wire.KILL:
             # Until the last cell's checkpoint is settled the next has not begun, so waiting is safe.
             self._doom = (cell, now + _CHECKPOINT_PATIENCE_S) if self._worker else None
+        elif command == wire.FILE:
+            if self._lineage.line is not None:
+                with contextlib.suppress(OSError):
+                    socket.send_fds(self._lineage.line, [wire.FILE], fds)
         else:
             if command == wire.RESTORE:
                 self._promote(fds)
             else:
-                self._start(fds)
+                self._start(fds, keep_twin=command == wire.MOVE)
+            if self._worker is not None:  # A confined process may not choose who gets a signal.
+                with contextlib.suppress(ProcessLookupError):
+                    fcntl.fcntl(fds[1], fcntl.F_SETOWN, self._worker)
             self._next_sample = now + _BUSY_SAMPLE_S
-            for fd in fds:
-                os.close(fd)
+        for fd in fds:
+            os.close(fd)
 
-    def _start(self, fds: list[int]) -> None:
-        self._drop_twin()
-        processes.sweep()
+    def _start(self, fds: list[int], keep_twin: bool) -> None:
+        if keep_twin:
+            self._lineage, self._reserve = self._reserve, self._lineage
+        else:
+            self._end(self._reserve)
+        self._end(self._lineage)
+        processes.sweep(spare=self._waiting_twins())
         self._retired.clear()
-        self._hang_up()
-        self._dismiss_broker()
         kind = socket.SOCK_SEQPACKET if processes.LINUX else socket.SOCK_DGRAM
-        self._line, theirs = socket.socketpair(type=kind)
-        self._line.setblocking(False)
+        ours, theirs = socket.socketpair(type=kind)
+        ours.setblocking(False)
+        self._lineage = Lineage(ours)
         given = [*fds[:2], *self._outputs, theirs.fileno(), *fds[2:]]
         with theirs:
             self._worker = processes.fork(
-                lambda: worker.main(given, self._options, self._confinement, self._folder), given
+                lambda: startup.main(given, self._options, self._confinement, self._folder), given
             )
 
     def _promote(self, fds: list[int]) -> None:
-        if self._twin is None or self._twin[0] not in processes.children(os.getpid()):
+        if self._reserve.twin is not None:
+            self._end(self._lineage)
+            self._lineage, self._reserve = self._reserve, self._lineage
+        twin = self._lineage.twin
+        if twin is None or twin[0] not in processes.children(os.getpid()):
             self._report(None)
             return
-        (self._worker, wake), self._twin = self._twin, None
+        (self._worker, wake), self._lineage.twin = twin, None
+        word, self._was_stuck = line.WAS_STUCK if self._was_stuck else line.WAS_NOT_STUCK, False
         with wake, contextlib.suppress(OSError):
             own = processes.open_own_files(self._worker)
             try:
-                socket.send_fds(wake, [b"w"], [*fds, *own])
+                socket.send_fds(wake, [word], [*fds, *own])
             finally:
                 for fd in own:
                     os.close(fd)
 
     def _listen(self, in_time: bool = True) -> bool:
         """Take one packet from the worker, who may be lying. Return whether there was one."""
-        if self._line is None:
+        lineage = self._lineage
+        if lineage.line is None:
             return False
         try:
-            kind, cell, pid, fd = line.receive(self._line)
+            kind, cell, pid, fd = line.receive(lineage.line)
         except OSError:
             return False
         if kind and not in_time:
             pass
         elif kind == line.TWIN:
             self._settled = cell
-            self._drop_twin()
+            self._drop_twin(lineage)
+            self._end(self._reserve)
             with contextlib.suppress(OSError):
                 if fd is not None:
-                    self._twin, fd = (pid, socket.socket(fileno=fd)), None
-                    self._twin[1].setblocking(False)
-        elif kind == line.LISTENER and fd is not None and self._confinement and not self._broker:
-            writable = [self._folder, *self._confinement.writable]
-            self._broker, fd = Broker(self._confinement.linux, fd, writable), None
+                    lineage.twin, fd = (pid, socket.socket(fileno=fd)), None
+                    lineage.twin[1].setblocking(False)
+        elif kind == line.LISTENER and fd is not None and self._confinement and not lineage.broker:
+            grants = self._options["read"], self._options["write"]
+            lineage.broker, fd = Broker(self._confinement.linux, fd, self._folder, *grants), None
         elif kind == line.CENSUS:
             if self._check_limits(slack=0):
                 with contextlib.suppress(OSError):
-                    self._line.send(b"y")
+                    lineage.line.send(b"y")
         elif kind == line.OUT_OF_MEMORY:
             self._limit = "max_memory_bytes"
             self._kill_worker()
         else:
-            self._hang_up()
+            lineage.hang_up()
         if fd is not None:
             os.close(fd)
         return True
 
-    def _dismiss_broker(self) -> None:
-        if self._broker is not None:
-            os.close(self._broker.fileno())
-            self._broker = None
+    def _end(self, lineage: Lineage) -> None:
+        self._drop_twin(lineage)
+        lineage.hang_up()
+        lineage.dismiss_broker()
 
-    def _hang_up(self) -> None:
-        if self._line is not None:
-            self._line.close()
-            self._line = None
-
-    def _drop_twin(self) -> None:
+    def _drop_twin(self, lineage: Lineage) -> None:
         """Closing its socket ends a twin. Its id came from the worker, so it is never signalled."""
-        if self._twin is not None:
+        if lineage.twin is not None:
             if len(self._retired) < 8:  # A cell gains little by passing its processes off as twins.
-                self._retired.add(self._twin[0])
-            self._twin[1].close()
-        self._twin = None
+                self._retired.add(lineage.twin[0])
+            lineage.twin[1].close()
+        lineage.twin = None
 
     def _kill_group(self) -> None:
         if self._worker is not None:
@@ -213,9 +253,11 @@ class Supervisor:
         self._kill_group()
         self._worker = self._doom = None
         self._hear_out(in_time=True)
-        processes.sweep(spare=(self._twin or ())[:1])
+        processes.sweep(spare=self._waiting_twins())
         self._hear_out(in_time=False)  # A newer twin that was announced meanwhile has been killed.
         self._retired.clear()
+        if self._limit == "max_memory_bytes" and self._lineage.broker is not None:
+            self._lineage.broker.memory.clear()  # Or the twin would be over the limit as well.
         self._report(exit_code)
 
     def _hear_out(self, *, in_time: bool) -> None:
@@ -224,7 +266,7 @@ class Supervisor:
                 return
 
     def _report(self, exit_code: int | None) -> None:
-        has_twin = self._twin is not None and self._twin[0] in processes.children(os.getpid())
+        has_twin = not set(self._waiting_twins()).isdisjoint(processes.children(os.getpid()))
         report = {"exit_code": exit_code, "limit": self._limit, "twin": has_twin}
         self._limit, self._settled = None, 0
         self._link.sendall(wire.pack(report))

@@ -8,11 +8,12 @@ import enum
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 _TAGS = frozenset({"$bytes", "$float", "$dict"})
 _MAX_DEPTH = 100
+_SLICE = 1 << 20
 _MAX_INT_BITS = 14_000  # Python refuses to read or write a longer one in decimal.
 
 
@@ -67,14 +68,14 @@ class Encoder:
         simpler = _simplify(value)
         if simpler is not value:
             return self.encode(simpler)
-        return self._refuse(_repr(value) if self._lenient else "", f"a {type(value).__name__}")
+        return self._refuse(describe(value) if self._lenient else "", f"a {type(value).__name__}")
 
     def _key(self, key: Any) -> Any:
         if isinstance(key, (tuple, frozenset)):
             return [self._key(part) for part in key]
         encoded = self.encode(key)
         plain = type(encoded) is not dict or isinstance(key, (bytes, float))
-        return encoded if plain else self._refuse(_repr(key), f"a {type(key).__name__} as a key")
+        return encoded if plain else self._refuse(describe(key), f"a {type(key).__name__} as a key")
 
     def _refuse(self, stand_in: str, what: str) -> Any:
         if not self._lenient:
@@ -103,29 +104,42 @@ def _simplify(value: Any) -> Any:
     return value.item() if numpy and isinstance(value, numpy.generic) else value
 
 
-def _repr(value: Any) -> str:
+def describe(value: Any) -> str:
     try:
         return repr(value)
     except Exception as error:
         return f"<a {type(value).__name__}, whose repr raised {type(error).__name__}>"
 
 
-def decode(data: Any, depth: int = 0) -> Any:
-    """The host reads workers' values with this too, so it refuses what it couldn't handle later."""
+def decode(data: Any, depth: int = 0, special: Callable[[Any], Any] | None = None) -> Any:
+    """The host reads workers' values with this too, so it refuses what it couldn't handle later.
+
+    Workers give `special`, for the forms of bytes that only the host sends.
+    """
     if depth > 2 * _MAX_DEPTH:
         raise ValueError("The value is nested too deeply.")
     depth += 1
     if type(data) is list:
-        return [decode(item, depth) for item in data]
+        return [decode(item, depth, special) for item in data]
     if type(data) is not dict:
         return data
     if "$bytes" in data:
-        return base64.b64decode(data["$bytes"])
+        return _from_base64(data["$bytes"]) if special is None else special(data)
     if "$float" in data:
         return float(data["$float"])
     if "$dict" in data:
-        return {_hashable(decode(key, depth)): decode(item, depth) for key, item in data["$dict"]}
-    return {key: decode(item, depth) for key, item in data.items()}
+        return {
+            _hashable(decode(key, depth, special)): decode(item, depth, special)
+            for key, item in data["$dict"]
+        }
+    return {key: decode(item, depth, special) for key, item in data.items()}
+
+
+def _from_base64(text: str) -> bytes:
+    """In slices, between which the host's other threads can run."""
+    if type(text) is not str:
+        raise TypeError("Bytes are written in base64.")
+    return b"".join(base64.b64decode(text[n : n + _SLICE]) for n in range(0, len(text), _SLICE))
 
 
 def _hashable(key: Any) -> Any:

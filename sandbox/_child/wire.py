@@ -1,4 +1,7 @@
-"""The frame format, on every socket: four bytes of length, big-endian, then one JSON object."""
+"""The frame format, on every socket: four bytes of length, big-endian, then one JSON object.
+
+In a frame from the host, "parts" lists the sizes of raw bytes that follow it.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,9 @@ from typing import Any
 # The host's commands to a supervisor: a letter and a cell's number. End of file closes the session.
 COMMAND = struct.Struct("=cI")
 START = b"s"  # A new worker. With its ends of the sockets for frames and for interrupts.
+MOVE = b"m"  # The same, but the twin is kept in reserve until the new worker has one of its own.
 RESTORE = b"r"  # The same, for the twin.
+FILE = b"f"  # Pass this descriptor on to the worker, for a save.
 KILL = b"k"  # The number is that of the last cell that promised a checkpoint.
 BUSY = b"b"  # Cells are running, so sample the limits often. Sent at most once in BUSY_S.
 BUSY_S = 0.5
@@ -23,6 +28,9 @@ _chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
     None, ":", ",", False, False, True,
 )  # fmt: skip
 _parse = json.JSONDecoder().raw_decode
+# Calling back into Python for each object lets other threads run meanwhile.
+_parse_politely = json.JSONDecoder(object_hook=lambda each: each).raw_decode
+_LONG = 1 << 20
 
 
 def pack(frame: dict[str, Any]) -> bytes:
@@ -65,6 +73,10 @@ class Unpacker:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    def has_frame_over(self, size: int) -> bool:
+        held = len(self._buffer) - 4
+        return held > size and held >= int.from_bytes(self._buffer[:4], "big") > size
+
     def take(self) -> Any:
         """The next frame, or None until all of it is here."""
         buffer = self._buffer
@@ -78,7 +90,7 @@ class Unpacker:
         text = buffer[4:end].decode()
         del buffer[:end]
         try:
-            frame, used = _parse(text)
+            frame, used = (_parse if len(text) < _LONG else _parse_politely)(text)
         except RecursionError:
             raise ValueError("a frame is nested too deeply") from None
         if type(frame) is not dict or used != len(text):
@@ -94,4 +106,17 @@ class Unpacker:
             if not data:
                 raise EOFError
             self.feed(data)
+        if "parts" in frame:
+            frame["parts"] = [self._read_part(source, size) for size in frame["parts"]]
         return frame
+
+    def _read_part(self, source: socket.socket, size: int) -> bytes:
+        pieces = [bytes(self._buffer[:size])]
+        del self._buffer[:size]
+        left = size - len(pieces[0])
+        while left:
+            pieces.append(source.recv(left, socket.MSG_WAITALL))
+            if not pieces[-1]:
+                raise EOFError
+            left -= len(pieces[-1])
+        return b"".join(pieces)

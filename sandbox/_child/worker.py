@@ -2,64 +2,31 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
-import io
 import linecache
 import os
 import random
 import socket
 import sys
-import tempfile
+import time
 import types
 from typing import Any
 
-from . import denials, limits, line, processes, wire
+from . import denials, wire
 from .awaiting import Loop
 from .channel import Channel, Interrupted
 from .checkpoint import Awakening, Checkpoints
-from .confine import Confinement
+from .displays import Displays, TooMany
 from .names import Answered, Names
-from .source import Sources, printable
+from .output import Output
+from .source import Sources, listed, printable
 from .values import Encoder, TooLarge, decode
 from .written import Written
 
 _COROUTINE = 0x80  # From inspect, which is slow to import.
 _SCALARS = (int, float, bool, str, bytes)
 _CONTAINERS = (list, dict, set, bytearray, tuple)
-
-
-def main(
-    fds: list[int], options: dict[str, Any], confinement: Confinement | None, folder: str
-) -> None:
-    frames, interrupts, stdout, stderr, line_fd, *links = fds
-    if links:
-        os.environ["CELLBUS_LINK"] = str(links[0])
-    for source, target in ((stdout, 1), (stderr, 2)):
-        os.dup2(source, target)
-        os.close(source)
-    for fd in (frames, interrupts, line_fd):
-        os.set_inheritable(fd, False)
-    to_supervisor = socket.socket(fileno=line_fd)
-    os.setsid()
-    os.chdir(folder)
-    os.environ.update(HOME=folder, TMPDIR=folder)
-    sys.argv, tempfile.tempdir = [""], None
-    limits.apply(options)
-    checkpoints = None
-    if processes.LINUX:
-        checkpoints = Checkpoints(to_supervisor, processes.open_own_files(os.getpid()), options)
-    if confinement is not None:
-        try:
-            listener = confinement.enter(folder)
-        except OSError as error:
-            print(
-                f"It can't be confined ({error}). To do without, pass --unconfined.",
-                file=sys.stderr,
-            )
-            os._exit(1)
-        line.send(to_supervisor, line.LISTENER, fd=listener)
-        os.close(listener)
-    Worker(options, folder, checkpoints).serve(Awakening([frames, interrupts], []))
 
 
 def warm_up() -> None:
@@ -74,67 +41,125 @@ class Worker:
     channel: Channel
 
     def __init__(
-        self, options: dict[str, Any], folder: str, checkpoints: Checkpoints | None
+        self,
+        options: dict[str, Any],
+        folder: str,
+        checkpoints: Checkpoints | None,
+        to_supervisor: socket.socket,
     ) -> None:
-        self._options, self._checkpoints = options, checkpoints
+        self._options, self._folder = options, folder
+        self._checkpoints, self._to_supervisor = checkpoints, to_supervisor
         # Cells run as `__main__`, so that what they define can be pickled.
         self._module = types.ModuleType("__main__")
         self._boot, sys.modules["__main__"] = sys.modules["__main__"], self._module
-        self._names = Names(self._ask, self._variables)
+        self._names = Names(self._ask, self._variables, folder)
         self._sources, self._written = Sources(), Written(folder)
+        self._output, self._displays = Output(self._tell_late), Displays(self._tell_shown)
         self._given = {*vars(self._module), *self._names.table, "__builtins__"}
         self._known: dict[str, object] = {}
         self._loop: Loop | None = None
-        self._streams: dict[str, io.TextIOWrapper] = {}
         self._last_cell = 0
-        self._standard = [os.dup(fd) for fd in (0, 1, 2)]
+        self._takes_notes = False  # Whether the last cell's host did.
 
     def serve(self, awakening: Awakening) -> None:
         """Serve the host and, each time that this process turns out to be a twin, serve it anew."""
         while True:
             frames, interrupts = awakening.fds
             self.channel = Channel(frames, interrupts, self._options)
-            ready = {"type": "ready", "after": self._last_cell, "lost": awakening.lost}
-            self.channel.send(self.channel.pack(ready))
+            self._say_ready(lost=awakening.lost, doubt=awakening.doubt)
             woken = self._checkpoint() if self._last_cell else None
             while woken is None:
-                woken = self._take_turn()
+                self._tidy()  # Here the host is still busy with the last result, so it costs no time.
+                order = self.channel.next_cell()
+                woken = self._take_turn(order) if "code" in order else self._save_or_load(order)
             self.channel.forget()
             awakening = woken
 
-    def _take_turn(self) -> Awakening | None:
-        self._tidy()  # Here the host is still busy with the last result, so it costs no time.
-        done = self._run(self.channel.next_cell())
-        self._flush()
+    def _say_ready(self, **fields: Any) -> None:
+        self.channel.send(self.channel.pack({"type": "ready", "after": self._last_cell, **fields}))
+
+    def _take_turn(self, cell: dict[str, Any]) -> Awakening | None:
+        began = time.monotonic()
+        done = self._run(cell)
+        self._output.finish(cell["cell"])
         if self.channel.is_forked():  # The cell forked, and this is its child, come to the end.
             os._exit(int(done["status"] != "ok"))
         self._last_cell = done["cell"]
-        limit, done["unsaved"] = done.pop("limit", None), "checkpoints need Linux"
-        if self._checkpoints is not None:
-            done["unsaved"] = self._checkpoints.review(self._last_cell, limit == "max_memory_bytes")
+        out_of_memory = done.pop("limit", None) == "max_memory_bytes"
+        done["unsaved"] = self._review(time.monotonic() - began, out_of_memory)
         try:
             packed = self.channel.pack(done)
         except TooLarge as error:
             packed = self.channel.pack({**done, **_limit(str(error))})
         self.channel.send(packed)
-        for fd, original in enumerate(
-            self._standard
-        ):  # The cell may have closed or redirected them.
-            os.dup2(original, fd)
+        self._output.reconnect()
         return None if done["unsaved"] else self._checkpoint()
+
+    def _save_or_load(self, order: dict[str, Any]) -> Awakening | None:
+        """The file comes by way of the supervisor, since frames carry no descriptors."""
+        (fd,) = socket.recv_fds(self._to_supervisor, 1, 1)[1]
+        is_save = order["do"] == "save"
+        try:
+            with self._output.silenced(), open(fd, "wb" if is_save else "rb") as file:
+                from . import saving
+
+                if is_save:
+                    losses = saving.save(
+                        file, self._variables(), self._sources, self._folder, order
+                    )
+                else:
+                    losses = saving.load(file, vars(self._module), self._sources, self._folder)
+        except Exception as error:
+            self._say_ready(
+                lost=[], problem=listed([getattr(error, "strerror", "") or str(error)], 200)
+            )
+            return None
+        report = {"lost": losses.notes, "dropped": list(map(printable, losses.variables))}
+        if is_save:
+            self._say_ready(**report)
+            return None
+        self._last_cell, self._known = order["after"], self._fingerprints()
+        self._written.since_last_asked()
+        unsaved = self._review(0, False)
+        self._say_ready(**report, unsaved=unsaved)
+        return None if unsaved else self._checkpoint()
+
+    def _review(self, took_s: float, out_of_memory: bool) -> str | None:
+        if self._checkpoints is None:
+            return "checkpoints need Linux"
+        return self._checkpoints.review(self._last_cell, took_s, out_of_memory)
 
     def _checkpoint(self) -> Awakening | None:
         assert self._checkpoints is not None
-        keep = [*self._standard, *(self._loop.descriptors if self._loop else ())]
-        return self._checkpoints.take(self._last_cell, self.channel.descriptors, keep)
+        keep = [*self._output.descriptors, *(self._loop.descriptors if self._loop else ())]
+        own = self.channel.descriptors
+        return self._checkpoints.take(self._last_cell, own, keep, vars(self._module))
 
-    def _run(self, cell: dict[str, Any]) -> dict[str, Any]:
+    def _prepare(self, cell: dict[str, Any]) -> None:
         if "seed" in cell:
             random.seed(cell["seed"])
             if "numpy.random" in sys.modules:  # Preloaded, so every session would draw alike.
                 sys.modules["numpy.random"].seed(cell["seed"] % (1 << 32))
         if "context" in cell:
             vars(self._module)["context"] = self._names.table["context"] = decode(cell["context"])
+        for name in cell.get("forget", ()):
+            vars(self._module).pop(name, None)
+            self._known.pop(name, None)
+        self._displays.begin(cell.get("displays"))
+        if self._takes_notes != ("displays" in cell):
+            self._takes_notes = "displays" in cell
+            # Among the builtins, so that a script's own variable of such a name is left alone.
+            for name, function in {
+                **self._names.builtins,
+                "display": self._displays.display,
+            }.items():
+                if self._takes_notes:
+                    setattr(builtins, name, function)
+                else:
+                    vars(builtins).pop(name, None)
+
+    def _run(self, cell: dict[str, Any]) -> dict[str, Any]:
+        self._prepare(cell)
         channel, before = self.channel, self._known
         channel.cell = cell["cell"]
         try:
@@ -146,7 +171,7 @@ class Worker:
                 channel.interruptible = False
         except Interrupted as error:
             outcome = {"status": "error", "error": self._sources.where(error) or None}
-        except TooLarge as error:
+        except (TooLarge, TooMany) as error:
             outcome = _limit(str(error))
         except BaseException as error:
             outcome = self._failure(error)
@@ -165,7 +190,7 @@ class Worker:
             if limit := denials.limit(error):
                 passed = f"The cell passed {limit} ({self._options[limit]})."
                 return {**_limit(f"{passed}\n{text}"), "limit": limit}
-            hint = denials.hint(error, self._options)
+            hint = denials.hint(error, self._options, self._folder)
         return {"status": "error", "error": printable(f"{text}\n{hint}") if hint else text}
 
     def _tidy(self) -> None:
@@ -173,14 +198,7 @@ class Worker:
         self.channel.listen()
         self._names.answers.clear()
         vars(self._module).update(self._names.table)
-        for name, fd in (("stdout", 1), ("stderr", 2)):
-            if name not in self._streams or _is_closed(self._streams[name]):
-                with contextlib.suppress(OSError):
-                    self._streams[name] = open(  # noqa: SIM115
-                        fd, "w", 1, "utf-8", "backslashreplace", closefd=False
-                    )
-                    setattr(sys, name, self._streams[name])
-                    setattr(sys, f"__{name}__", self._streams[name])
+        self._output.reopen()
 
     def _evaluate(self, cell: dict[str, Any]) -> dict[str, Any]:
         value, answers = None, self._names.answers
@@ -198,6 +216,11 @@ class Worker:
             if exit.code not in (None, 0):
                 raise
             answers.append(None)
+        except Exception:
+            self._displays.conclude(None)
+            raise
+        # As in Jupyter, a semicolon at the end keeps the value from being shown.
+        self._displays.conclude(None if cell["code"].rstrip().endswith(";") else value)
         encoder = Encoder(self._options["max_value_bytes"], lenient=True)
         if answers:
             return {"status": "ok", "answered": True, "value": encoder.encode(answers[0])}
@@ -212,15 +235,23 @@ class Worker:
 
     def _ask(self, op: str, data: Any) -> Any:
         encoded = Encoder(self._options["max_value_bytes"]).encode(data)
-        self._flush()  # What was printed before a call is announced before it.
+        self._output.flush()  # What was printed before a call is announced before it.
         return self.channel.ask(op, encoded)
 
-    def _flush(self) -> None:
-        for stream in self._streams.values():
-            try:  # noqa: SIM105
-                stream.flush()
-            except (OSError, ValueError):
-                pass
+    def _tell_shown(self, data: dict[str, Any], is_value: bool) -> None:
+        if not self.channel.is_forked():
+            self._output.flush()
+            encoded = Encoder(self._options["max_value_bytes"]).encode(data)
+            self._tell("shown", {"data": encoded, "is_value": is_value})
+
+    def _tell_late(self, cell: int, stream: str, text: str) -> bool:
+        can_tell = self._takes_notes and not self.channel.is_forked()
+        if can_tell:
+            self._tell("late", {"origin": cell, "stream": stream, "text": text})
+        return can_tell
+
+    def _tell(self, op: str, data: dict[str, Any]) -> None:
+        self.channel.tell({"type": "note", "op": op, "data": data})
 
     def _variables(self) -> dict[str, Any]:
         variables = vars(self._module).copy()
@@ -241,13 +272,6 @@ def _fingerprint(value: Any) -> object:
     if kind in _SCALARS:
         return kind, hash(value), value == -1  # -1 and -2 have one hash.
     return id(value), len(value) if kind in _CONTAINERS else None
-
-
-def _is_closed(stream: io.TextIOWrapper) -> bool:
-    try:
-        return stream.closed
-    except ValueError:  # The cell detached its buffer.
-        return True
 
 
 def _limit(message: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ _MAX_ENTRIES = 1000
 class Written:
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._handle = os.open(folder, os.O_RDONLY)  # Each open is a round trip to the broker.
         self._empty_at: int | None = None
         self._known: dict[str, tuple[int, int]] = {}
 
@@ -41,9 +42,9 @@ class Written:
 
     def _is_still_empty(self) -> bool:
         try:
-            changed = os.stat(self._folder).st_ctime_ns
+            changed = os.stat(self._handle).st_ctime_ns
             if changed != self._empty_at:
-                if os.listdir(self._folder):
+                if os.listdir(self._handle):
                     return False
                 # A change within the same tick of the file system's clock wouldn't show.
                 self._empty_at = changed if time.time_ns() - changed > 50_000_000 else None

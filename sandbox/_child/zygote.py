@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import processes, scratch, semaphores, wire, worker
+from . import parallel, processes, scratch, wire, worker
 from .confine import Confinement, Unavailable
 from .supervisor import Supervisor
 
@@ -56,8 +56,10 @@ def _prepare(options: dict[str, Any], root: str) -> Confinement | None:
         confinement = None if options["unconfined"] else Confinement(options, home)
     except Unavailable as error:
         sys.exit(str(error))
+    sys.modules[str(__package__)].__path__.append(options["cloudpickle"])  # See pickling.py.
+    parallel.share_definitions()
     if confinement is not None:
-        semaphores.install()
+        parallel.prefer_fork()
     for name in options["preload"]:
         try:
             importlib.import_module(name)

@@ -1,0 +1,39 @@
+"""Which of a run's calls hold cellbus's own words, and so may differ from one release to the next."""
+
+import attrs
+
+from cellbus.bus import CallRecord
+
+BOOKKEEPING = frozenset(
+    {
+        "catalogue",
+        "autonomy",
+        "inbox",
+        "limits",
+        "skills",
+        "toolset",
+        "prompt",
+        "evidence",
+        "header",
+    }
+)
+
+
+@attrs.frozen
+class AgentsWording:
+    """An agent's loop words its model's requests, its sub-agents' briefs and its own tools' reports."""
+
+    own_tools: frozenset[str | None]
+
+    def is_bookkeeping(self, kind: str) -> bool:
+        return kind in BOOKKEEPING
+
+    def words_request(self, call: CallRecord, parent: CallRecord) -> bool:
+        is_brief = call.kind == "agent" and self._is_own_tool(parent)
+        return is_brief or (call.kind, parent.kind) == ("model", "agent")
+
+    def words_reply(self, call: CallRecord) -> bool:
+        return call.kind == "agent" or self._is_own_tool(call)
+
+    def _is_own_tool(self, call: CallRecord) -> bool:
+        return call.kind == "tool" and call.name in self.own_tools

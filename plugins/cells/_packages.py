@@ -1,0 +1,163 @@
+"""Which packages a run's cells have. Installing is a recorded call, so replay knows the versions."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import anyio.to_thread
+import attrs
+import platformdirs
+from pydantic import Field
+
+from cellbus.kernel import CallFailed, Context, Request
+from cellbus.plugins.contracts import AddPackages, CheckPackages, InstallProgressed
+
+from . import _requirements
+from ._environments import Environment, Environments
+from ._settings import CellSettings
+
+
+class InstallPackages(Request[dict[str, str]], kind="install", cost={}):
+    """Have an environment with exactly these requirements. The reply is its packages' versions."""
+
+    requirements: tuple[str, ...]
+
+    def call_summary(self) -> str:
+        return ", ".join(self.requirements)[:200]
+
+
+@attrs.define
+class RunPackages:
+    requirements: tuple[str, ...] = ()
+    environment: Environment | None = None
+    has_the_hosts: bool = False  # Those of the settings.
+    approved: set[str] = attrs.Factory(set)  # Names that a guard has let through, live.
+    built: list[Environment] = attrs.Factory(list)
+
+
+def _environments(settings: CellSettings) -> Environments:
+    return Environments(settings.python, platformdirs.user_cache_path("cellbus") / "environments")
+
+
+async def prepare(own: RunPackages, ctx: Context) -> None:
+    """Before a session starts: install the packages that the host named."""
+    settings: CellSettings = ctx.settings
+    if settings.recorded_packages is None:
+        await _extend(own, settings.packages, ctx)
+    elif settings.recorded_packages:
+        await _extend(own, settings.recorded_packages, ctx)
+    elif settings.packages:  # The recording has no call for these.
+        own.environment = await _build(settings.packages, {}, own, ctx)
+    own.has_the_hosts = True
+
+
+async def add_packages(request: AddPackages, ctx: Context) -> Mapping[str, str]:
+    own, settings = ctx.state.of(ctx).packages, ctx.settings
+    hosts = settings.packages if settings.recorded_packages is None else settings.recorded_packages
+    versions = await _extend(own, (*hosts, *request.requirements), ctx)
+    own.has_the_hosts = True
+    return versions
+
+
+async def _extend(own: RunPackages, more: tuple[str, ...], ctx: Context) -> Mapping[str, str]:
+    while more:
+        before = own.requirements
+        wanted = _normal((*before, *more))
+        versions = await ctx.call(InstallPackages(requirements=wanted))
+        environment = await _find(wanted, versions, own, ctx)
+        if {*own.requirements} <= {*wanted}:  # Otherwise another call added some meanwhile.
+            own.requirements, own.environment = wanted, environment or own.environment
+            return versions
+    return {}
+
+
+async def _find(
+    requirements: tuple[str, ...], versions: Mapping[str, str], own: RunPackages, ctx: Context
+) -> Environment | None:
+    """Live, it has just been built. In replay it may be cached, or be built again, or be lacking."""
+    found = next((each for each in own.built if each.versions == versions), None)
+    environments = _environments(ctx.settings)
+    if found := found or await anyio.to_thread.run_sync(environments.with_versions, versions):
+        return found
+    try:
+        pins = dict(each.split("==") for each in _normal(tuple(map("==".join, versions.items()))))
+        return await _build(requirements, pins, own, ctx)
+    except (CallFailed, ValueError) as error:
+        if ctx.recorded is None:
+            raise
+        paths = (await environments.describe_python()).paths
+        differing = await anyio.to_thread.run_sync(_requirements.differences, versions, paths)
+        if differing:
+            ctx.recorded.note_inexact(f"{error} So the packages differ: {'; '.join(differing)}.")
+        return None
+
+
+async def install(request: InstallPackages, ctx: Context) -> Mapping[str, str]:
+    own = ctx.state.of(ctx).packages
+    return (await _build(_normal(request.requirements), {}, own, ctx)).versions
+
+
+async def _build(
+    requirements: tuple[str, ...], pins: Mapping[str, str], own: RunPackages, ctx: Context
+) -> Environment:
+    settings: CellSettings = ctx.settings
+    _refuse_if_remote(ctx)
+    environments = _environments(settings)
+    built = await anyio.to_thread.run_sync(environments.cached, requirements, pins)
+    if built is None:
+        # A recording is data. It can name packages, but only today's user can have them installed.
+        allowed = _requirements.names((*settings.packages, *own.approved))
+        if not settings.installs_any and (lacking := _requirements.names(requirements) - allowed):
+            flags = " ".join(f"--with {name}" for name in sorted(lacking))
+            raise CallFailed(
+                f"The recorded packages are not cached. To install them, pass {flags}."
+            )
+        built = await environments.build(
+            requirements, pins, lambda text: ctx.publish(InstallProgressed(text=text))
+        )
+    own.built = [*own.built[-7:], built]
+    return built
+
+
+async def check_packages(request: CheckPackages, ctx: Context) -> list[str]:
+    _refuse_if_remote(ctx)
+    own, settings = ctx.state.of(ctx).packages, ctx.settings
+    requirements = _normal(request.requirements)
+    if not own.has_the_hosts and settings.packages:
+        environment = await _build(settings.packages, {}, own, ctx)
+    else:
+        environment = own.environment
+    python = await _environments(settings).describe_python()
+
+    def unmet() -> list[str]:
+        paths = [str(environment.site), *python.paths] if environment else python.paths
+        return _requirements.unmet(requirements, request.python, paths, python.version)
+
+    return await anyio.to_thread.run_sync(unmet)
+
+
+async def install_packages(
+    packages: Annotated[list[str], Field(min_length=1)], ctx: Context
+) -> dict[str, str]:
+    """Install Python packages for cells, from the next cell on. Use it when an import is missing.
+
+    Args:
+        packages: Their names in the package index, such as "scikit-learn" or "polars>=1.20".
+    """
+    if ctx.recorded is None:
+        ctx.state_of("cells").of(ctx).packages.approved.update(packages)
+    versions = await ctx.call(AddPackages(requirements=tuple(packages)))
+    return {name: versions[name] for name in sorted(_requirements.names(packages) & {*versions})}
+
+
+def _normal(requirements: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return _requirements.normal(requirements)
+    except ValueError as error:
+        raise CallFailed(f"{error}.") from None
+
+
+def _refuse_if_remote(ctx: Context) -> None:
+    if ctx.state_of("remote") is not None:
+        raise CallFailed(
+            "Packages on demand don't reach remote workers. Install them in the workers' Python."
+        )

@@ -1,0 +1,89 @@
+"""Requirements, such as "pandas>=2": their one spelling, and whether they are met.
+
+`packaging` is imported late, since most runs name no package.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_MAX_REQUIREMENTS = 200
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
+
+
+def normal(requirements: Iterable[str]) -> tuple[str, ...]:
+    """Sorted, and each spelt one way. Raise `ValueError` unless each names a package of an index."""
+    found = sorted({_normal(each.strip()) for each in requirements})
+    if len(found) > _MAX_REQUIREMENTS:
+        raise ValueError(f"There may be {_MAX_REQUIREMENTS} requirements, not {len(found)}")
+    return tuple(found)
+
+
+def _normal(text: str) -> str:
+    if not _PLAIN_NAME.fullmatch(text) or text.endswith((".whl", ".zip", ".gz")):
+        requirement = _parse(text)
+        requirement.name = _canonical(requirement.name)
+        return str(requirement)
+    return _canonical(text)
+
+
+def _parse(text: str) -> Any:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"{text!r} is not like pandas or pandas>=2, one package each") from None
+    if requirement.url or requirement.name.endswith((".whl", ".zip", ".gz")):
+        raise ValueError(f"{requirement.name!r} names a file or an address, and not a package")
+    return requirement
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def names(requirements: Iterable[str]) -> set[str]:
+    return {_canonical(found[0]) for each in requirements if (found := _PLAIN_NAME.match(each))}
+
+
+def unmet(requirements: Sequence[str], python: str, paths: list[str], version: str) -> list[str]:
+    """Those that the packages in `paths` don't meet, and `python` if `version` doesn't. This blocks."""
+    from packaging.specifiers import SpecifierSet
+
+    markers = {"python_full_version": version, "python_version": version.rpartition(".")[0]}
+    missing = [each for each in requirements if not _is_met(each, paths, markers, "", set())]
+    fits = SpecifierSet(python).contains(version, prereleases=True)
+    return missing if fits else [*missing, f"python{python}"]
+
+
+def _is_met(
+    text: str, paths: list[str], markers: dict[str, str], extra: str, seen: set[str]
+) -> bool:
+    from importlib.metadata import distributions
+
+    from packaging.requirements import Requirement
+
+    wanted = Requirement(text)
+    if text in seen or (wanted.marker and not wanted.marker.evaluate(markers | {"extra": extra})):
+        return True
+    found = next(iter(distributions(name=wanted.name, path=paths)), None)
+    if found is None or not wanted.specifier.contains(found.version, prereleases=True):
+        return False
+    return all(
+        _is_met(needed, paths, markers, each, seen | {text})
+        for each in wanted.extras
+        for needed in found.requires or ()
+    )
+
+
+def differences(versions: Mapping[str, str], paths: list[str]) -> list[str]:
+    """How the packages in `paths` differ from these. This blocks."""
+    from importlib.metadata import distributions
+
+    found = []
+    for name, version in versions.items():
+        here = next((each.version for each in distributions(name=name, path=paths)), "missing")
+        if here != version:
+            found.append(f"{name} was {version}, and is {here}")
+    return found

@@ -1,0 +1,88 @@
+"""What the cells plugin knows of one run: its sessions by name, and its packages."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import anyio
+import attrs
+
+from cellbus.bus import RunFiles
+from cellbus.sandbox import Setback, Turn
+
+from ._packages import RunPackages
+
+
+class AnySession(Protocol):
+    """The sandbox's `Session`, or one on another machine."""
+
+    cells: int
+    setback: Setback | None
+
+    async def start(self) -> object: ...
+
+    async def run(self, turn: Turn) -> None: ...
+
+    async def read(self, name: str, offset: int, size: int) -> bytes: ...
+
+    async def size(self, name: str) -> int: ...
+
+    async def write(self, name: str, parts: Iterable[bytes | memoryview]) -> None: ...
+
+    async def save(self, file: IO[bytes], max_bytes: int) -> Setback: ...
+
+    async def load(self, file: IO[bytes], after_cell: int) -> Setback: ...
+
+    def use_environment(self, folder: Path, preload: tuple[str, ...] = ()) -> None: ...
+
+
+class AnyPool(Protocol):
+    def new_session(self) -> AnySession: ...
+
+    async def close(self, session: Any) -> None: ...
+
+
+@attrs.define(eq=False)
+class Seat:
+    """A session's name in a run. It outlives the session, to tell the next cell what happened."""
+
+    name: str
+    run: "RunCells"
+    session: AnySession | None = None
+    is_started: bool = False  # Its session has a folder, with any save loaded into it.
+    turns: anyio.Semaphore = attrs.Factory(lambda: anyio.Semaphore(1))
+    wanted_by: int = 0  # Cells that are running or waiting here, and copies and saves.
+    idle_since: float = 0
+    cells: int = 0
+    context: object = None
+    has_context: bool = False  # Its session has been sent that.
+    setback: Setback | None = None
+    save: Path | None = None  # Where its session is, while that is closed.
+    is_worth_saving: bool = False  # At its run's end.
+    given: dict[str, int] = attrs.Factory(dict)  # Files that no cell wrote, until one reports them.
+    # These three are set only by replay.
+    inexact: bool = False
+    without_grants: bool = False
+    forget: tuple[str, ...] = ()
+
+    @property
+    def is_open_or_saved(self) -> bool:
+        return self.session is not None or self.save is not None or self.wanted_by > 0
+
+    def skip(self, number: int, context: object, *, exact: bool) -> None:
+        """Count a recorded cell that is not run again."""
+        self.cells, self.inexact = number, self.inexact or not exact
+        self.context = self.context if context is None else context
+        if self.session is not None:
+            self.session.cells = number
+
+
+@attrs.define
+class RunCells:
+    files: RunFiles
+    seats: dict[str, Seat] = attrs.Factory(dict)
+    packages: RunPackages = attrs.Factory(RunPackages)
+    calls: int = 0
+
+    def seat(self, name: str) -> Seat:
+        return self.seats.get(name) or self.seats.setdefault(name, Seat(name, self))

@@ -1,0 +1,90 @@
+"""Copying files between the workspace and a cell's folder. These tools are what a cell's
+`copy_in` and `copy_out` call, so guards, approvals and the journal see them as any other.
+"""
+
+import functools
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import anyio.from_thread
+import anyio.to_thread
+
+from cellbus.bus import Blob
+from cellbus.kernel import CallFailed, Context, LimitExceeded
+from cellbus.plugins.contracts import TakeCellFile
+
+from .._disk import replace_file
+from ._tools import FileSettings, reachable
+
+_PART_BYTES = 4 << 20
+
+
+async def copy_in(path: str, ctx: Context) -> Any:
+    """Read a file of the workspace, for the cell that asks."""
+    _calling_session("copy_in", ctx)
+    return await anyio.to_thread.run_sync(_take, path, ctx)
+
+
+def _take(path: str, ctx: Context) -> Blob:
+    def without_waiting(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+    try:
+        with open(reachable(path, ctx), "rb", opener=without_waiting) as file:
+            info = os.fstat(file.fileno())
+            if not stat.S_ISREG(info.st_mode):
+                raise CallFailed(f"{path!r} is not a file.")
+            _check_size(path, info.st_size, ctx.settings)
+            return ctx.files.store(_parts(file, path, ctx.settings))
+    except OSError as error:
+        raise CallFailed(f"Can't copy {path!r}: {error.strerror}.") from None
+
+
+def _parts(file: BinaryIO, path: str, settings: FileSettings) -> Iterator[bytes]:
+    for part in iter(functools.partial(file.read, _PART_BYTES), b""):
+        anyio.from_thread.check_cancelled()
+        _check_size(path, file.tell(), settings)  # It may be growing.
+        yield part
+
+
+async def copy_out(path: str, source: str, ctx: Context) -> str:
+    """Write a file of the cell that asks into the workspace.
+
+    Args:
+        path: The file or folder to write, relative to the workspace.
+        source: The file in the cell's folder.
+    """
+    session = _calling_session("copy_out", ctx)
+    target = await anyio.to_thread.run_sync(_target, path, source, ctx)
+    blob = await ctx.call(TakeCellFile(path=source, session=session))
+    _check_size(source, blob.size, ctx.settings)
+
+    def write() -> None:
+        with ctx.state:
+            replace_file(target, blob.parts())
+
+    try:
+        await anyio.to_thread.run_sync(write)
+    except OSError as error:
+        raise CallFailed(f"Can't write {path!r}: {error.strerror}.") from None
+    return str(target.relative_to(ctx.settings.workspace))
+
+
+def _target(path: str, source: str, ctx: Context) -> Path:
+    if path.endswith("/") or reachable(path, ctx).is_dir():
+        path = os.path.join(path, os.path.basename(source))
+    return reachable(path, ctx)
+
+
+def _calling_session(tool: str, ctx: Context) -> str:
+    if not ctx.ancestry or ctx.ancestry[-1].kind != "cell":
+        raise CallFailed(f"Only a cell can copy a file. In one, write {tool}(PATH).")
+    return ctx.ancestry[-1].name
+
+
+def _check_size(path: str, size: int, settings: FileSettings) -> None:
+    if size > settings.max_copy_bytes:
+        raise LimitExceeded(f"{path!r} is over max_copy_bytes ({settings.max_copy_bytes}).")

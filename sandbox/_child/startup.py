@@ -1,0 +1,98 @@
+"""A new worker's first steps: into its folder, under its limits, and behind its confinement."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import site
+import socket
+import sys
+import tempfile
+from typing import Any, NoReturn
+
+from . import limits, line, parallel, processes, wire
+from .checkpoint import Awakening, Checkpoints
+from .confine import Confinement
+from .worker import Worker
+
+
+def main(
+    fds: list[int], options: dict[str, Any], confinement: Confinement | None, folder: str
+) -> None:
+    frames, interrupts, stdout, stderr, line_fd, *links = fds
+    if links:
+        os.environ["CELLBUS_LINK"] = str(links[0])
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    for fd in (frames, interrupts, line_fd):
+        os.set_inheritable(fd, False)
+    to_supervisor = socket.socket(fileno=line_fd)
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(HOME=folder, TMPDIR=folder)
+    sys.argv, tempfile.tempdir = [""], None
+    limits.apply(options)
+    orders = _first_frame(frames)
+    checkpoints = None
+    if processes.LINUX:
+        own = processes.open_own_files(os.getpid())
+        checkpoints = Checkpoints(to_supervisor, own, options, folder)
+    if confinement is not None:
+        options["brokered"] = _confine(confinement, folder, orders["environment"], to_supervisor)
+    if orders["environment"] is not None:
+        _activate(orders["environment"], orders["preload"])
+    Worker(options, folder, checkpoints, to_supervisor).serve(Awakening([frames, interrupts], []))
+
+
+def _first_frame(frames: int) -> Any:
+    borrowed = socket.socket(fileno=frames)
+    try:
+        return wire.Unpacker().read(borrowed)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    finally:
+        borrowed.detach()
+
+
+def _confine(
+    confinement: Confinement, folder: str, environment: str | None, to_supervisor: socket.socket
+) -> bool:
+    """Return whether there is a broker."""
+    try:
+        listener = confinement.enter(folder, environment)
+    except OSError as error:
+        _fail(f"It can't be confined ({error}). To do without, pass --unconfined.")
+    if listener is None:
+        parallel.do_without_shared_memory()
+        return False
+    line.send(to_supervisor, line.LISTENER, fd=listener)
+    os.close(listener)
+    return True
+
+
+def _activate(environment: str, preload: list[str]) -> None:
+    """Put an environment's packages before the installed ones.
+
+    Only a confined process may do this, or start that environment's Python: its .pth files are code.
+    """
+    version = "python{}.{}{}".format(*sys.version_info[:2], "t" * ("t" in sys.abiflags))
+    packages = os.path.join(environment, "lib", version, "site-packages")
+    installed = (n for n, path in enumerate(sys.path) if path.endswith("-packages"))
+    sys.path.insert(next(installed, len(sys.path)), packages)
+    site.addsitedir(packages)
+    programs = os.path.join(environment, "bin")
+    sys.executable = os.path.join(programs, "python")
+    os.environ["PATH"] = programs + os.pathsep + os.environ["PATH"]
+    if (spawn := sys.modules.get("multiprocessing.spawn")) is not None:
+        spawn.set_executable(sys.executable)
+    for name in preload:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            _fail(f"Can't preload {name!r}: {type(error).__name__}: {error}".replace("\n", " "))
+
+
+def _fail(reason: str) -> NoReturn:
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(1)

@@ -1,0 +1,63 @@
+"""A system call that seccomp has stopped, until the supervisor answers it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+
+_RECEIVE, _SEND, _STILL_WAITING, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_NOTICE, _ANSWER, _NEW_FD = map(struct.Struct, ("QIIiIQ6Q", "QqiI", "QIIII"))
+_GO_AHEAD = _AT_THIS_NUMBER = 1
+AT_FDCWD = -100
+
+
+def signed(word: int) -> int:
+    """An argument that C declares as `int`."""
+    return (word + (1 << 31) & 0xFFFFFFFF) - (1 << 31)
+
+
+class Trapped:
+    """Its methods raise `OSError` if the caller has died, or was interrupted.
+
+    The caller's other threads can change its memory and descriptors at any moment. So what was
+    read from those may justify doing a thing for it, but never letting it `go_ahead`.
+    """
+
+    def __init__(self, listener: int) -> None:
+        notice = bytearray(_NOTICE.size)
+        fcntl.ioctl(listener, _RECEIVE, notice)
+        self._listener = listener
+        self._ticket, self.thread, _, self.number, _, _, *self.arguments = _NOTICE.unpack(notice)
+
+    def read(self, address: int, size: int) -> bytes:
+        memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
+
+    def read_path(self, address: int, size: int = 4096) -> str:
+        return os.fsdecode(self.read(address, size).partition(b"\0")[0])
+
+    def descriptor(self, number: int) -> str:
+        """The path by which we reach one of the caller's descriptors."""
+        name = "cwd" if signed(number) == AT_FDCWD else f"fd/{signed(number)}"
+        return f"/proc/{self.thread}/{name}"
+
+    def check_still_waiting(self) -> None:
+        """If so, `thread` has named the caller all along, and no process that took its id."""
+        fcntl.ioctl(self._listener, _STILL_WAITING, struct.pack("Q", self._ticket))
+
+    def give(self, fd: int, flags: int, in_place_of: int | None = None) -> int:
+        """Put a copy of our descriptor into the caller, and return its number there."""
+        how = 0 if in_place_of is None else _AT_THIS_NUMBER
+        request = _NEW_FD.pack(self._ticket, how, fd, in_place_of or 0, flags & os.O_CLOEXEC)
+        return int(fcntl.ioctl(self._listener, _ADD_FD, bytearray(request)))
+
+    def answer(self, result: int = 0, error: int = 0) -> None:
+        fcntl.ioctl(self._listener, _SEND, _ANSWER.pack(self._ticket, result, -error, 0))
+
+    def go_ahead(self) -> None:
+        """Have the system make the call, under Landlock, as if it hadn't been stopped."""
+        fcntl.ioctl(self._listener, _SEND, _ANSWER.pack(self._ticket, 0, 0, _GO_AHEAD))

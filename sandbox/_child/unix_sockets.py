@@ -1,0 +1,106 @@
+"""Unix sockets among a session's own processes, as multiprocessing's servers need.
+
+A cell never holds one that is free to connect, for it could aim that at the user's other programs.
+It gets a placeholder that is connected already, to no one. When it binds or connects, the
+supervisor puts in that place a socket that is listening, or is connected to one that it made.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+
+from .trapped import AT_FDCWD, Trapped, signed
+
+_MAX_LISTENING = 256
+_FAMILY = struct.pack("H", socket.AF_UNIX)
+_MAX_ADDRESS_BYTES = 110
+
+
+class UnixSockets:
+    """Each method returns the call's result, or None to let it go ahead, which is then harmless."""
+
+    def __init__(self, scratch: str) -> None:
+        self._scratch = scratch
+        self._listening: dict[str, str] = {}  # By its file, what /proc calls each socket.
+
+    def make(self, call: Trapped) -> int:
+        flags = call.arguments[1]
+        placeholder, no_one = socket.socketpair()
+        with placeholder, no_one:
+            placeholder.setblocking(not flags & os.O_NONBLOCK)
+            return call.give(placeholder.fileno(), flags)
+
+    def bind(self, call: Trapped) -> int | None:
+        """Bind beside the scratch folder, where no cell can swap a link in, and link that into it."""
+        if (path := _address(call)) is None:
+            return None
+        for unlinked in [file for file in self._listening if os.stat(file).st_nlink == 1]:
+            self._forget(unlinked)
+        if len(self._listening) >= _MAX_LISTENING:
+            raise OSError(errno.ENOSPC, "too many sockets")
+        with contextlib.ExitStack() as stack:
+            folder = os.open(os.path.dirname(path), os.O_PATH)
+            stack.callback(os.close, folder)
+            if not f"{os.readlink(f'/proc/self/fd/{folder}')}/".startswith(f"{self._scratch}/"):
+                raise OSError(errno.EACCES, "outside the scratch folder")
+            server = stack.enter_context(socket.socket(socket.AF_UNIX))
+            server.bind(file := f"{self._scratch}.{os.urandom(4).hex()}")
+            self._listening[file] = os.readlink(f"/proc/self/fd/{server.fileno()}")
+            server.listen(socket.SOMAXCONN)
+            try:
+                os.link(file, os.path.basename(path), dst_dir_fd=folder)
+            except FileExistsError:
+                raise OSError(errno.EADDRINUSE, path) from None
+            return _replace_placeholder(call, server)
+
+    def listen(self, call: Trapped) -> int | None:
+        """The queue stays long, so that `connect` never has to wait."""
+        is_ours = os.readlink(call.descriptor(call.arguments[0])) in self._listening.values()
+        return 0 if is_ours else None
+
+    def connect(self, call: Trapped) -> int | None:
+        if (path := _address(call)) is None:
+            return None
+        wanted = os.stat(path)
+        for file in self._listening:
+            if os.path.samestat(wanted, os.stat(file)):
+                with socket.socket(socket.AF_UNIX) as client:
+                    client.setblocking(False)
+                    client.connect(file)
+                    return _replace_placeholder(call, client)
+        raise OSError(errno.EACCES, "not one of the session's sockets")
+
+    def clear(self) -> None:
+        for file in list(self._listening):
+            self._forget(file)
+
+    def _forget(self, file: str) -> None:
+        del self._listening[file]
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(file)
+
+
+def _address(call: Trapped) -> str | None:
+    """The path that `bind` or `connect` names, or None if it is no Unix address."""
+    try:
+        address = call.read(call.arguments[1], min(call.arguments[2] & 0xFFFF, _MAX_ADDRESS_BYTES))
+    except OSError:  # The caller's memory is closed to us.
+        return None
+    if not address.startswith(_FAMILY):
+        return None
+    if not (name := address[len(_FAMILY) :].partition(b"\0")[0]):
+        raise OSError(errno.EACCES, "abstract names are shared by the whole machine")
+    return os.path.join(call.descriptor(AT_FDCWD), os.fsdecode(name))
+
+
+def _replace_placeholder(call: Trapped, real: socket.socket) -> int:
+    number = signed(call.arguments[0])
+    with open(f"/proc/{call.thread}/fdinfo/{number}") as lines:
+        flags = next(int(line.split()[1], 8) for line in lines if line.startswith("flags:"))
+    real.setblocking(not flags & os.O_NONBLOCK)
+    call.give(real.fileno(), flags, in_place_of=number)
+    return 0

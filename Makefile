@@ -22,7 +22,7 @@ lint: $(VENV)/cellbus.stamp $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/cellbus.stamp $(DEV) $(VENV)/libraries.stamp $(PEERS) $(VENV)/peers/cellbus/stamp
+bench: $(VENV)/cellbus.stamp $(DEV) $(PEERS) $(VENV)/peers/cellbus/stamp
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 soak: $(VENV)/cellbus.stamp $(DEV)

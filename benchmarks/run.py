@@ -12,6 +12,7 @@ NAMES = [
     "bench_bus",
     "bench_cells",
     "bench_sessions",
+    "bench_data",
     "bench_agents",
     "bench_assistant",
     "bench_extensions",

@@ -1,14 +1,20 @@
 """Runs that an earlier release recorded are shown, replayed and resumed by this one."""
 
+import contextlib
 import shutil
+import sqlite3
 
+import anyio
 import pytest
 
 import cellbus
 from cellbus import recordings
+from cellbus.plugins.agents import _loop, _offering, _run_cell
+from cellbus.plugins.agents._inbox import Inbox
+from cellbus.plugins.contracts import Brief, ReadPromptSection
 from cellbus.testing import ScriptedModel, use
 
-from support import ROOT, command, results
+from support import ROOT, command, record, results
 
 pytestmark = pytest.mark.anyio
 
@@ -79,3 +85,49 @@ async def test_a_run_that_was_killed_during_a_write_resumes_once_that_is_decided
     assert (outcome.status, outcome.result.text) == ("ok", "Both are paid.")
     assert (paid, "paid grocer" in results(model)[-1]) == ([("grocer", 24)], True)
     assert (await recordings.replay("last", **options)).status == "ok"
+
+
+def reword(monkeypatch):
+    """As a later release might: other prompts and reports, and other bookkeeping."""
+    report, prepare = _run_cell._report, _offering.prepare
+
+    async def prepare_otherwise(turn, request, ctx):
+        with contextlib.suppress(cellbus.NoHandler):
+            await ctx.call(ReadPromptSection(name="added since"))
+        return await prepare(turn, request, ctx) + " And more."
+
+    monkeypatch.setattr(_offering, "prepare", prepare_otherwise)
+    monkeypatch.setattr(_run_cell, "_report", lambda *given: "Reworded: " + report(*given))
+    monkeypatch.setattr(Brief, "as_text", lambda brief: "Briefly: " + brief.prompt)
+    monkeypatch.setattr(
+        _loop.Loop, "_inbox", lambda loop, wait=False: anyio.to_thread.run_sync(Inbox)
+    )
+
+
+async def test_our_own_wording_is_compared_only_where_this_release_recorded_it(stored, monkeypatch):
+    await record(cellbus.AskAgent(prompt="Go"), ScriptedModel(use("run_cell", code="1"), "One."))
+    reword(monkeypatch)
+    older = await recordings.replay("last", journal=stored("agent.db"))
+    assert (older.status, older.error) == ("ok", None)
+    assert (await recordings.replay("last", journal="j.db")).status == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("was", "now"), [("paid baker 0.", "paid nobody 0."), ("No module", "Any module")]
+)
+async def test_a_cell_of_an_older_recording_is_still_compared(stored, was, now):
+    journal = stored("agent.db")
+    with contextlib.closing(sqlite3.connect(journal)) as db, db:
+        query = "UPDATE entries SET detail = replace(detail, ?, ?) WHERE type = 'call.finished'"
+        db.execute(query, (was, now))
+    outcome = await recordings.replay("last", journal=journal)
+    assert (outcome.status, now in outcome.error) == ("diverged", True)
+
+
+@pytest.mark.parametrize("name", ["journal.db", "export.jsonl"])
+async def test_a_run_of_format_2_replays_with_its_files_and_displays(tmp_path, name):
+    folder = shutil.copytree(ROOT / "tests/data/formats/2", tmp_path / "stored")
+    run = folder / name if name == "export.jsonl" else "last"
+    outcome = await recordings.replay(run, journal=folder / "journal.db")
+    assert (outcome.status, outcome.result.value) == ("ok", [70_000, "from the workspace"])
+    assert outcome.result.displays[0].data["image/png"] == b"x" * 70_000

@@ -14,7 +14,8 @@ from cellbus.bus import read_journal
 import surface
 from support import ROOT
 
-FORMATS = sorted((ROOT / "tests/data/formats").iterdir())
+# The releases that changed the configuration, or what the assistant stores, have a sample of all.
+FORMATS = sorted(each.parent for each in ROOT.glob("tests/data/formats/*/cellbus.toml"))
 UNITS = {"MiB": 1 << 20, "GiB": 1 << 30}
 
 

@@ -167,7 +167,7 @@ function display({ data }) {
   if (!data["text/html"]) return el("pre", "", asText(data["text/markdown"] ?? data["text/latex"] ?? data["application/json"] ?? alt));
   const frame = el("iframe", "");
   frame.setAttribute("sandbox", "");
-  return Object.assign(frame, { title: "A cell's HTML", srcdoc: data["text/html"].replace(/<style[^]*?<\/style>|<script[^]*?<\/script>/gi, "") });
+  return Object.assign(frame, { title: "A cell's HTML", srcdoc: data["text/html"] });
 }
 
 async function body(pane, call, full) {

@@ -158,6 +158,39 @@ def test_the_timeline_shows_calls_and_recorded_text_stays_text(page, how):
         assert page.title() == "cellbus"
 
 
+SHOWS = """
+class Page:
+    def _repr_html_(self):
+        return "<table><td>in a table</table><img src=x onerror=top.document.title='owned'><script>top.document.title='owned'</script>"
+class Drawing:
+    def _repr_svg_(self):
+        return "<svg xmlns='http://www.w3.org/2000/svg' width='7' height='7' onload='top.document.title=1'/>" + " " * 70_000
+class Picture:
+    def _repr_png_(self):
+        return __import__("base64").b64decode("R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs=") + bytes(70_000)
+display(Page(), Drawing(), Picture(), "plain")
+"""
+
+
+@pytest.mark.parametrize("how", ["view", "export"])
+def test_the_timeline_draws_displays_and_runs_none_of_them(page, how):
+    from playwright.sync_api import expect
+
+    Path("job.py").write_text(SHOWS.replace("src=x", "src=data:,"))
+    command("run", "job.py", "--keep-files", "kept")
+    command("export", "last", "-o", "run.html")
+    with serving("view", "--no-browser") as (_, address):
+        page.goto(address if how == "view" else Path("run.html").absolute().as_uri())
+        page.locator(".row.cell").click()
+        expect(page.frame_locator("#detail iframe").locator("td")).to_have_text("in a table")
+        for place, width in enumerate((7, 1)):
+            expect(page.locator("#detail img").nth(place)).to_have_js_property(
+                "naturalWidth", width
+            )
+        expect(page.locator("#detail pre").last).to_have_text("'plain'")
+        assert page.title() == "cellbus"
+
+
 def test_a_fork_is_shown_beside_its_origin_and_only_visible_rows_are_drawn(page):
     from playwright.sync_api import expect
 

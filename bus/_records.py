@@ -161,8 +161,7 @@ class Records:
             "SELECT * FROM entries WHERE run_id = ? AND seq > ? ORDER BY seq, rowid",
             (run_id, after),
         )
-        with contextlib.closing(rows):
-            yield from map(Entry._make, rows)
+        return map(Entry._make, rows)
 
     def events(self, run_id: str, *, after: int = 0) -> Iterator[Entry]:
         """Their data is whole: it has its large bytes, as when it was published."""

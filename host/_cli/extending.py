@@ -188,7 +188,12 @@ def serve_mcp(plugins: Any, as_json: bool, quiet: bool, watch: bool, **flags: An
                         tasks.cancel_scope.cancel()
                 if isinstance(result, CallError):
                     raise ToolError(str(result))
-                return dict(encode(result.model_dump(exclude_defaults=True)))
+                fields = result.model_dump(exclude_defaults=True, exclude={"displays"})
+                # A picture's base64 would only fill the client's context.
+                shown = [
+                    each.data.get("text/plain") for each in result.displays if not each.is_value
+                ]
+                return dict(encode(fields | ({"displays": shown} if shown else {})))
 
             await server.run_stdio_async()
 

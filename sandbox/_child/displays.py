@@ -131,7 +131,10 @@ def _rich_forms(thing: Any) -> Bundle:
     if figures is not None and isinstance(thing, figures.Figure):
         if not (thing.axes or thing.lines or thing.images or thing.texts):
             return {}
-        thing.savefig(picture := io.BytesIO(), format="png", bbox_inches="tight")
+        # As it would look on a screen, whatever the settings for saving say.
+        looks = {"facecolor": thing.get_facecolor(), "edgecolor": thing.get_edgecolor()}
+        picture = io.BytesIO()
+        thing.savefig(picture, format="png", bbox_inches="tight", dpi=thing.dpi, **looks)
         return {"image/png": picture.getvalue()}
     given = _ask(thing, "_repr_mimebundle_", include=None, exclude=None)
     forms = dict(given) if isinstance(given, dict) else {}

@@ -32,6 +32,11 @@ class Sources:
         for name, lines in files.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
 
+    def ever_call(self, name: str, next_cell: str) -> bool:
+        call = re.compile(rf"(?<![\w.]){name}\s*\(")
+        lines = (line for file in self._lines.values() for line in file)
+        return any(map(call.search, (next_cell, *lines)))
+
     def compile(self, code: str, filename: str, first_line: int) -> list[CodeType]:
         """Return the statements and then, apart so that it has a value, any last expression."""
         code = code.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

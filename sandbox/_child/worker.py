@@ -25,6 +25,7 @@ from .values import Encoder, TooLarge, decode
 from .written import Written
 
 _COROUTINE = 0x80  # From inspect, which is slow to import.
+_EVERYDAY_WORDS = ("now", "answer", "emit")
 _SCALARS = (int, float, bool, str, bytes)
 _CONTAINERS = (list, dict, set, bytearray, tuple)
 
@@ -104,9 +105,8 @@ class Worker:
                 from . import saving
 
                 if is_save:
-                    losses = saving.save(
-                        file, self._variables(), self._sources, self._folder, order
-                    )
+                    variables = self._variables() | self._borrowed()
+                    losses = saving.save(file, variables, self._sources, self._folder, order)
                 else:
                     losses = saving.load(file, vars(self._module), self._sources, self._folder)
         except Exception as error:
@@ -142,6 +142,9 @@ class Worker:
                 sys.modules["numpy.random"].seed(cell["seed"] % (1 << 32))
         if "context" in cell:
             vars(self._module)["context"] = self._names.table["context"] = decode(cell["context"])
+        for name in self._borrowed():
+            if "displays" not in cell or self._sources.ever_call(name, cell["code"]):
+                vars(self._module)[name] = self._names.table[name]
         for name in cell.get("forget", ()):
             vars(self._module).pop(name, None)
             self._known.pop(name, None)
@@ -197,7 +200,7 @@ class Worker:
         """Put back what the last cell may have overwritten."""
         self.channel.listen()
         self._names.answers.clear()
-        vars(self._module).update(self._names.table)
+        vars(self._module).update(self._names.table, **self._borrowed())
         self._output.reopen()
 
     def _evaluate(self, cell: dict[str, Any]) -> dict[str, Any]:
@@ -252,6 +255,15 @@ class Worker:
 
     def _tell(self, op: str, data: dict[str, Any]) -> None:
         self.channel.tell({"type": "note", "op": op, "data": data})
+
+    def _borrowed(self) -> dict[str, Any]:
+        """Variables that have the name of one of our functions. They stay, if no cell calls that."""
+        namespace, ours = vars(self._module), self._names.table
+        return {
+            name: namespace[name]
+            for name in _EVERYDAY_WORDS
+            if namespace.get(name, ours[name]) is not ours[name]
+        }
 
     def _variables(self) -> dict[str, Any]:
         variables = vars(self._module).copy()

@@ -122,6 +122,14 @@ async def test_a_cell_has_its_names_back_after_overwriting_them(run):
     assert await value(run, "[tools.echo(value=1), context, show_vars()]") == [1, [1], {}]
 
 
+async def test_a_variable_named_like_one_of_our_functions_stays_unless_that_is_called(run):
+    await value(run, "import datetime; now, answer = datetime.datetime.now(), 41")
+    await cell(run, "import os; os._exit(1)")
+    assert await value(run, "[now.year > 2000, answer + 1]") == [True, 42]
+    await value(run, "def finish(): answer(7)\nanswer = 0")
+    assert (await cell(run, "finish()")).answer == 7
+
+
 async def test_context_comes_from_the_settings_unless_a_cell_brings_one():
     async with cell_run(context={"a": 1}) as run:
         assert await value(run, "context") == {"a": 1}

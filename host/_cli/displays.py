@@ -103,10 +103,10 @@ class PlainDisplay:
         self._flush()
 
     def _displayed(self, display: Display, envelope: Envelope[Event]) -> None:
-        """A cell's last value is shown only if it is a picture. Its text is the result."""
-        if not is_picture(display):
-            if display.is_value:
-                return
+        """A cell's last value isn't printed, since the script's last is its result."""
+        if display.is_value and self._quiet:
+            return
+        if not (is_picture(display) or display.is_value):
             plain = display.data.get("text/plain", "")
             self._print("stdout", "\n" * self._mid_line + text.harmless(f"{plain!s}\n"))
         try:

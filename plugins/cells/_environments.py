@@ -110,14 +110,16 @@ class Environments:
         # In our own folder, so that no workspace's uv.toml can name an index.
         run = _Runner(self.root, variables | {"UV_LINK_MODE": "hardlink"}, lock, progress)
         await run(*uv, "venv", "--quiet", "--no-project", "--python", self.python, folder)
-        constraints = anyio.Path(folder, "constraints.txt")
-        await constraints.write_text("".join(f"{name}=={each}\n" for name, each in pins.items()))
+        into: list[str | Path] = ["--python", folder / "bin/python"]
+        if pins:
+            lines = "".join(f"{name}=={each}\n" for name, each in pins.items())
+            await anyio.Path(folder, "constraints.txt").write_text(lines)
+            into += ["--constraints", folder / "constraints.txt"]
         wheels_only = ("--only-binary=:all:", "--no-compile-bytecode")
-        into = ("--python", folder / "bin/python", "--constraints", constraints)
         await run(*uv, "pip", "install", *wheels_only, *into, "--", *requirements)
         site = await anyio.to_thread.run_sync(_site, folder)
         # Cells can't write their bytecode here. Files that don't compile are their package's affair.
-        await progress("Compiling them")
+        await progress("Compiling them, which is done once and can take a minute")
         compile_all = (self.python, "-I", "-S", "-m", "compileall", "-qq", "-j0", "-x", "/tests/")
         with contextlib.suppress(_Failed):
             await run(*compile_all, site)
@@ -211,6 +213,8 @@ class _Runner:
 
 def _cause(said: str) -> str:
     """uv's own words on one line, without its drawings and without any address's password."""
-    lines = (each for each in said.splitlines() if not each.startswith(("Using", "Resolved")))
+    lines = (
+        each for each in said.splitlines() if not each.startswith(("Using", "Resolved", "warning:"))
+    )
     text = " ".join(re.sub(r"[\u00d7\u2500-\u25ff]", " ", " ".join(lines)).split())
     return re.sub(r"(?<=://)[^/\s]*@", "", text)[-_MAX_ERROR_CHARS:]

@@ -63,6 +63,8 @@ def hint(error: BaseException, options: dict[str, Any], folder: str) -> str | No
             return f"Cells get none of the host's environment. Pass --allow-env {each.args[0]}."
         if isinstance(each, ModuleNotFoundError) and (advice := _for_module(each.name)):
             return advice
+        if isinstance(each, FileNotFoundError) and (advice := _for_missing_file(each, frames)):
+            return advice
         if options["unconfined"]:
             continue
         if isinstance(each, socket.gaierror) or (
@@ -83,9 +85,17 @@ def _for_module(name: str | None) -> str | None:
         return None
     package = _PACKAGES.get(name, name)
     return (
-        f"If the package {package} has it, pass --with {package}, name it in the script's header, "
-        "or ask for it with the tool install_packages."
+        f"{name} is not installed. To get it, pass --with {package}, or have {package} approved "
+        "in the script's header or through the tool install_packages."
     )
+
+
+def _for_missing_file(error: FileNotFoundError, frames: list[FrameType]) -> str | None:
+    name = error.filename
+    is_program = any(each.f_globals.get("__name__") == "subprocess" for each in frames)
+    if not isinstance(name, str) or os.path.isabs(name) or is_program:
+        return None
+    return f"There is no {name!r} in the cell's own folder. copy_in({name!r}) gets the workspace's."
 
 
 def _for_socket(error: OSError, frames: list[FrameType], options: dict[str, Any]) -> str | None:
@@ -126,7 +136,8 @@ def _for_path(path: str, error: BaseException, options: dict[str, Any], folder: 
                 f"worker started, and {real} is newer. Put the journal elsewhere with --journal."
             )
         return (
-            f"Cells are confined. Pass --allow-read {real} or, to change it, --allow-write {real}."
+            f"Cells are confined. Pass --allow-read {real} or, to change it, --allow-write {real}. "
+            "A file of the workspace needs only copy_in."
         )
     if is_within(real, [folder, *options["write"]]):
         is_refused = getattr(error, "errno", None) == errno.EPERM and not options.get("brokered")

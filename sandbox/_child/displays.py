@@ -43,6 +43,7 @@ class Displays:
         self._pictures: set[int] = set()  # The hashes of those that this cell has shown.
         self._last_figure: Any = None
         when_imported("matplotlib.pyplot", self._adjust_pyplot)
+        when_imported("plotly.basedatatypes", self._adjust_plotly)
         when_imported("IPython.display", lambda module: setattr(module, "display", self.display))
 
     def begin(self, limits: tuple[int, int] | None) -> None:
@@ -100,6 +101,10 @@ class Displays:
         for bundle in map(_bundle, figures):
             if "image/png" in bundle and (again or hash(bundle["image/png"]) not in self._pictures):
                 self._show(bundle)
+
+    def _adjust_plotly(self, module: Any) -> None:
+        """Outside Jupyter it would start a browser."""
+        module.BaseFigure.show = lambda figure, *renderer, **options: self.display(figure)
 
     def _adjust_pyplot(self, pyplot: Any) -> None:
         """This holds under any back end, since scripts often choose one."""

@@ -79,6 +79,11 @@ here + [copy_out("in.bin", "out/"), copy_out("b"), copy_out("b", to="out")]"""
     assert [Path(each).read_bytes() == DATA for each in result.value[3:]] == [True] * 3
 
 
+async def test_a_cell_that_opens_the_workspaces_file_directly_is_told_how(run, workspace):
+    for path in ("in.bin", workspace / "in.bin"):
+        assert "copy_in" in (await cell(run, f"open('{path}')")).error.splitlines()[-1]
+
+
 async def test_a_bad_copy_names_its_cause_and_leaves_nothing(workspace, tmp_path):
     os.symlink(tmp_path / "secret", "link")
     os.symlink(tmp_path, "up")

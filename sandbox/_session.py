@@ -38,7 +38,8 @@ class Session:
         self.link: socket.socket | None = None  # A new worker finds its number in CELLBUS_LINK.
         self.setback: Setback | None = None  # What the next cell must be told.
         self._environment: dict[str, Any] = {"environment": None, "preload": ()}
-        self._must_move = False  # The worker was started with another environment.
+        self._lacks_packages = False  # The worker was started with another environment.
+        self._doubt: str | None = None  # Why the worker, which was a twin, can't be relied on.
         self._options, self._tasks, self._fork_supervisor = options, tasks, fork_supervisor
         self._supervisor: Supervisor | None = None
         self._closed = False
@@ -80,7 +81,9 @@ class Session:
         """
         if str(folder) != self._environment["environment"]:
             self._environment = {"environment": str(folder), "preload": preload}
-            self._must_move = self._supervisor is not None and self._supervisor.worker is not None
+            self._lacks_packages = (
+                self._supervisor is not None and self._supervisor.worker is not None
+            )
 
     async def save(self, file: IO[bytes], max_bytes: int) -> Setback:
         """Write the variables and the scratch folder to an empty file, or raise `SaveError`.
@@ -89,6 +92,7 @@ class Session:
         """
         supervisor, worker = await self.start()
         order = {"do": "save", "files": True, "max_bytes": max_bytes, "limit": "max_save_bytes"}
+        order["in_a_twin"] = self._doubt is not None
         saved = await _saves.exchange(supervisor, worker, file, order)
         setback = Setback(self._finished, tuple(saved.lost), tuple(saved.dropped))
         return setback if self.setback is None else self.setback.then(setback)
@@ -135,7 +139,7 @@ class Session:
             except OSError as error:
                 raise SandboxError(f"No worker can start. {error}") from error
             worker.frames.post(self._environment)
-            self._must_move = False
+            self._doubt, self._lacks_packages = None, False
         if await self._greet(supervisor, worker, _READY_TIMEOUT_S) is None:
             said = b"".join(map(supervisor.pipes.read, supervisor.pipes.ready()))
             cause = said.decode(errors="replace").strip().rpartition("\n")[2]
@@ -146,15 +150,12 @@ class Session:
 
     async def _start_in_environment(self) -> tuple[Supervisor, Worker]:
         supervisor, worker = await self.start()
-        if not self._must_move:
+        if self._doubt is None and not self._lacks_packages:
             return supervisor, worker
-        with anyio.CancelScope(shield=True):
-            if not self._finished:
-                await self._dismiss(supervisor, worker)
-            else:
-                why = "The session moves to a new worker, to get its packages."
-                self._note(await self._move(supervisor, worker, why, "so it lacks them"))
-                self._must_move = False
+        if self._finished:
+            await self._move(supervisor, worker)
+        else:
+            await self._dismiss(supervisor, worker)
         return await self.start()
 
     async def _dismiss(self, supervisor: Supervisor, worker: Worker) -> None:
@@ -162,30 +163,47 @@ class Session:
         worker.close()
         supervisor.worker = None
 
-    async def _move(
-        self, supervisor: Supervisor, worker: Worker, why: str, otherwise: str
-    ) -> Setback:
-        """Carry the variables over to a new worker. If that fails, the old one's twin goes on."""
-        limit = "max_checkpoint_bytes"
-        max_bytes = getattr(self._options, limit)
-        order = {"do": "save", "files": False, "max_bytes": max_bytes, "limit": limit}
+    async def _move(self, supervisor: Supervisor, worker: Worker) -> None:
+        """Carry the variables over to a new worker. If that fails, the old one's twin goes on.
+
+        If it is cancelled, that twin takes over too, and the next cell tries again.
+        """
+        doubt, lacks_packages, limit = self._doubt, self._lacks_packages, "max_checkpoint_bytes"
+        why = f"since {doubt}" if doubt else "to get the session's packages"
+        order = {"do": "save", "files": False, "in_a_twin": doubt is not None}
+        order |= {"max_bytes": getattr(self._options, limit), "limit": limit}
         try:
             with await anyio.to_thread.run_sync(tempfile.TemporaryFile) as file:
                 saved = await _saves.exchange(supervisor, worker, file, order)
-                await self._dismiss(supervisor, worker)
-                fresh = await self._new_worker(supervisor, wire.MOVE)
+                with anyio.CancelScope(shield=True):
+                    await self._dismiss(supervisor, worker)
+                    fresh = await self._new_worker(supervisor, wire.MOVE)
                 loaded = await self._load(supervisor, fresh, file, self._finished)
-            return Setback(self._finished, (why, *saved.lost), tuple(saved.dropped)).then(loaded)
+            moved = f"The variables moved to a new worker, {why}."
+            self._note(Setback(self._finished, (moved, *saved.lost), tuple(saved.dropped)))
+            self._note(loaded)
         except (SandboxError, OSError) as error:
-            failure = f"{why} That failed ({str(error).rstrip('.')}), {otherwise}."
-        if supervisor.worker is worker and not worker.gone.is_set():
-            return Setback(self._finished, (failure,))
-        if supervisor.worker is not None:
-            await self._dismiss(supervisor, supervisor.worker)
-        if (ready := await self._wake_twin(supervisor)) is None:
+            failure = f"The variables should move to a new worker, {why}, but can't: {error}"
+            self._note(Setback(self._finished, (f"{failure.rstrip('.')}.",)))
+            await self._fall_back(supervisor, worker)
+        except BaseException:
+            await self._fall_back(supervisor, worker)
+            self._doubt, self._lacks_packages = doubt, lacks_packages
+            raise
+        self._doubt, self._lacks_packages = None, False
+
+    async def _fall_back(self, supervisor: Supervisor, old: Worker) -> None:
+        if supervisor.worker is old and not old.gone.is_set():
+            return
+        with anyio.CancelScope(shield=True):
+            if supervisor.worker is not None:
+                await self._dismiss(supervisor, supervisor.worker)
+            ready = await self._wake_twin(supervisor)
+        if ready is None:
             self._finished = 0
-            return Setback(None, (f"{failure} All variables are gone.",))
-        return Setback(self._finished, (failure, *ready.lost))
+            self._note(Setback(None, ("All variables are gone.",)))
+        else:
+            self._note(Setback(self._finished, tuple(ready.lost)))
 
     async def _wake_twin(self, supervisor: Supervisor) -> Ready | None:
         if self._closed:
@@ -223,6 +241,8 @@ class Session:
         try:
             if not await self._attempt(turn, may_retry=True):
                 await self._attempt(turn, may_retry=False)
+            if self._doubt is not None and not self._closed:  # So this result says what was lost.
+                await self._start_in_environment()
         finally:
             if turn.number:
                 turn.setback, self.setback = self.setback, None
@@ -333,9 +353,7 @@ class Session:
             why = f" The last cell had no checkpoint: {self._unsaved}." if self._unsaved else ""
             self._note(Setback(None, (f"{reason} All variables are gone.{why}",)))
         self._finished, self._unsaved = 0 if ready is None else ready.after, None
-        if ready is not None and ready.doubt is not None and supervisor.worker is not None:
-            why = f"They move to a new worker, since {ready.doubt}."
-            self._note(await self._move(supervisor, supervisor.worker, why, "so they stay"))
+        self._doubt = None if ready is None else ready.doubt or self._doubt
 
     def _note(self, setback: Setback) -> None:
         """Have the current or the next cell report this."""

@@ -25,11 +25,11 @@ cloudpickle: Any = importlib.import_module(f"{__package__}.cloudpickle")
 _CACHED = type(functools.lru_cache(print))
 _OF_A_FUNCTION = """__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __dict__"""
 _IN_A_CHILD = """
-import importlib, runpy, sys
+import importlib, io, runpy, sys
 sys.path[:] = path
 runpy.run_path(boot)["load_package"]()
 sys.modules["_cellbus"].__path__[:] = package_path
-importlib.import_module("_cellbus.pickling").define(data)
+importlib.import_module("_cellbus.pickling").load(io.BytesIO(data))
 """
 
 
@@ -57,6 +57,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (thing.__wrapped__, thing.cache_parameters())
         if kind is io.TextIOWrapper and thing not in (sys.stdout, sys.stderr):
             raise TypeError("cannot pickle a file")  # cloudpickle would make it a StringIO.
+        if (polars := sys.modules.get("polars")) and kind in (polars.DataFrame, polars.Series):
+            # Left to itself it joins the chunks on its threads, which a twin doesn't have.
+            if kind is polars.Series and thing.n_chunks() > 1:
+                return polars.concat, (thing.get_chunks(),)
+            if kind is polars.DataFrame and max(thing.n_chunks("all"), default=1) > 1:
+                return polars.DataFrame, (thing.get_columns(),)
         if thing is names.CallError:
             return getattr, (names, "CallError")
         return super().reducer_override(thing)
@@ -83,6 +89,29 @@ def _set_all(thing: Any, attributes: dict[str, Any]) -> None:
         setattr(thing, name, value)
 
 
+def dump(variables: dict[str, Any], file: Any) -> None:
+    """Loading an object can run the cells' code, so what that code uses is bound first."""
+
+    def rank(name: str) -> int:
+        kinds = (types.ModuleType, (str, int, float, bytes), types.FunctionType, type, object)
+        return next(n for n, kind in enumerate(kinds) if issubclass(type(variables[name]), kind))
+
+    Pickler(file).dump([_Binding(name, variables[name]) for name in sorted(variables, key=rank)])
+
+
+class _Binding:
+    def __init__(self, name: str, value: Any) -> None:
+        self._variable = name, value
+
+    def __reduce__(self) -> Any:
+        return _bind, self._variable
+
+
+def _bind(name: str, value: Any) -> str:
+    _namespace()[name] = value
+    return name
+
+
 class Counter:
     """A file that keeps only the number of its bytes."""
 
@@ -104,23 +133,25 @@ def measure(variables: dict[str, Any]) -> tuple[dict[str, int], dict[str, str]]:
     return sizes, errors
 
 
-def load(file: BinaryIO) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the variables that load, and the error of each other."""
+def load(file: BinaryIO) -> dict[str, str]:
+    """Bind the variables that load, and return the error of each other."""
     start = file.tell()
     try:
-        return pickle.load(file), {}
+        pickle.load(file)
+        return {}
     except Exception:
         file.seek(start)
     forgiving = _Forgiving(file)
-    variables, errors = forgiving.load(), {}
-    for name, value in variables.items():
+    errors = {}
+    for name in forgiving.load():
         finder = Pickler(Counter())
         finder.persistent_id = forgiving.refuse_broken
         try:
-            finder.dump(value)
+            finder.dump(_namespace()[name])
         except Exception as error:
             errors[name] = str(error) if isinstance(error, _Broken) else _brief(error)
-    return {name: value for name, value in variables.items() if name not in errors}, errors
+            del _namespace()[name]
+    return errors
 
 
 class _Broken(Exception):
@@ -192,7 +223,7 @@ class Definitions:
             wanted.extend(used.intersection(namespace).difference(wanted))
         wanted += [name for name, value in namespace.items() if _is_own_class(value)]
         sizes, _ = measure({name: namespace[name] for name in wanted if name[:2] != "__"})
-        Pickler(data := io.BytesIO()).dump({name: namespace[name] for name in sizes})
+        dump({name: namespace[name] for name in sizes}, data := io.BytesIO())
         given = {
             "path": sys.path,
             "package_path": list(sys.modules[str(__package__)].__path__),
@@ -200,10 +231,6 @@ class Definitions:
             "data": data.getvalue(),
         }
         return exec, (_IN_A_CHILD, given)
-
-
-def define(data: bytes) -> None:
-    _namespace().update(load(io.BytesIO(data))[0])
 
 
 def _is_own_class(thing: Any) -> bool:

@@ -20,7 +20,7 @@ import tarfile
 import zlib
 from typing import Any, BinaryIO, NamedTuple
 
-from . import pickling
+from . import pickling, trial
 from .source import Sources, listed
 
 # The format's name and version, Python's version, where the pickles start, and a CRC of the rest.
@@ -73,9 +73,14 @@ def save(
     writer = _Writer(file, max_bytes)
     left_out = _archive(writer, folder, max_bytes // 2) if order["files"] else []
     start = writer.size
+    errors: dict[str, str] = {}
+    if order.get("in_a_twin"):
+        errors = trial.fatal_ones(
+            [*variables], lambda name: pickling.measure({name: variables[name]})
+        )
     try:
         pickle.dump(_surroundings(sources, folder), writer)
-        errors = _dump(writer, variables, too_large)
+        errors |= _dump(writer, {k: v for k, v in variables.items() if k not in errors}, too_large)
     except _TooLarge:
         raise Unusable(f"it is {too_large}") from None
     file.write(_FOOTER.pack(_FORMAT, *sys.version_info[:2], start, writer.crc))
@@ -90,7 +95,7 @@ def save(
 def _dump(writer: _Writer, variables: dict[str, Any], too_large: str) -> dict[str, str]:
     mark = writer.size, writer.crc
     try:
-        pickling.Pickler(writer).dump(variables)
+        pickling.dump(variables, writer)
         return {}
     except OSError as error:
         if error.errno in (
@@ -106,7 +111,7 @@ def _dump(writer: _Writer, variables: dict[str, Any], too_large: str) -> dict[st
     while True:
         writer.go_back(*mark)
         try:
-            pickling.Pickler(writer).dump({name: variables[name] for name in kept})
+            pickling.dump({name: variables[name] for name in kept}, writer)
             return errors
         except _TooLarge:
             if not kept:
@@ -155,7 +160,7 @@ def _surroundings(sources: Sources, folder: str) -> dict[str, Any]:
     }
 
 
-def load(file: BinaryIO, namespace: dict[str, Any], sources: Sources, folder: str) -> Losses:
+def load(file: BinaryIO, sources: Sources, folder: str) -> Losses:
     start = _check(file)
     if start:
         file.seek(0)
@@ -165,8 +170,7 @@ def load(file: BinaryIO, namespace: dict[str, Any], sources: Sources, folder: st
     file.seek(start)
     was = pickle.load(file)
     _restore(was, sources, folder)
-    variables, errors = pickling.load(file)
-    namespace.update(variables)
+    errors = pickling.load(file)
     notes = [
         *_explained("loaded", errors),
         "Modules were imported again, so what was set or kept inside them is gone.",

@@ -108,7 +108,7 @@ class Worker:
                     variables = self._variables() | self._borrowed()
                     losses = saving.save(file, variables, self._sources, self._folder, order)
                 else:
-                    losses = saving.load(file, vars(self._module), self._sources, self._folder)
+                    losses = saving.load(file, self._sources, self._folder)
         except Exception as error:
             self._say_ready(
                 lost=[], problem=listed([getattr(error, "strerror", "") or str(error)], 200)

@@ -22,8 +22,10 @@ WORK = {
         "frame.to_parquet('a.pq') or pd.read_parquet('a.pq').x.sum() == 600_000 > next(count)",
     ),
     "polars": (
-        "import polars as pl\nframe = pl.DataFrame({'k': [1, 2] * 500_000, 'v': 1})",
-        "frame.group_by('k').agg(pl.col('v').sum()).sort('k')['v'].to_list() == [500_000] * 2",
+        "import polars as pl\nframe = pl.DataFrame({'k': [1, 2] * 500_000, 'v': 1})\n"
+        "chunked = pl.concat([frame.head(2)] * 2); column = chunked['k']",
+        "frame.group_by('k').agg(pl.col('v').sum()).sort('k')['v'].to_list() == [500_000] * 2"
+        " and chunked['k'].to_list() == column.to_list() == [1, 2, 1, 2]",
     ),
     "duckdb": (
         "import duckdb\ndb = duckdb.connect()\ndb.sql('create table t as from range(1000000)')",

@@ -47,7 +47,8 @@ def test_one_command_cleans_a_sheet_past_a_kill_and_replay_passes(tmp_path):
     assert [
         each["data"]["after_cell"] for each in events if each["type"] == "session.restored"
     ] == [2]
-    assert Image.open(folder / "sales_by_region.png").size == (640, 480)
+    with Image.open(folder / "sales_by_region.png") as chart:
+        assert chart.size == (640, 480)
     rows = list(openpyxl.load_workbook(folder / "sales_clean.xlsx").active.values)
     assert (rows[0], rows[3][2:], len(rows)) == (
         ("order", "date", "region", "amount"),

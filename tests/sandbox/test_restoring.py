@@ -4,13 +4,14 @@ import contextlib
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from cellbus import CellPrinted
+from cellbus import CallCancelled, CellPrinted, RunCell
 from cellbus.sandbox import _saves
 
-from support import cell, cell_run, history, value
+from support import cell, cell_run, eventually, history, value
 
 pytestmark = pytest.mark.anyio
 
@@ -39,7 +40,7 @@ async def test_rows_that_a_killed_cell_committed_stay_on_disk(tmp_path, mode, ca
     set_up += (
         ""
         if can_move
-        else "class Fatal:\n  __reduce__ = lambda _: __import__('os')._exit(1)\nf = Fatal()"
+        else "class Fatal:\n  __reduce__ = lambda _: (__import__('os')._exit, (1,))\nf = Fatal()"
     )
     async with cell_run(write=tmp_path, context=str(path)) as run:
         await value(run, set_up)
@@ -154,8 +155,7 @@ os.mkdir("sub"); os.chdir("sub"); open("file", "w").write("stays"); os.environ["
 @pytest.mark.parametrize(
     ("reduce", "cause"),
     [
-        ("time.sleep(60)", "it took over 1s"),
-        ("os._exit(3)", "exited with status 3"),
+        ("sum(range(10**12))", "it took over 1s"),
         ("(time.sleep, (60,))", "it took over 1s"),
         ("(os._exit, (3,))", "exited with status 3"),
     ],
@@ -170,6 +170,32 @@ async def test_a_move_that_hangs_or_crashes_falls_back_to_the_twin(reduce, cause
         assert await value(run, "next(numbers)") == 0
         assert (await cell(run, DIE)).state == "restored"
         assert await value(run, "open('/proc/self/comm').close() or next(numbers)") == 1
+
+
+@pytest.mark.parametrize(
+    ("reduce", "cause"), [("time.sleep(60)", "hangs"), ("os._exit(3)", "ends the")]
+)
+async def test_a_variable_whose_pickling_hangs_or_crashes_in_a_twin_is_the_only_loss(
+    run, reduce, cause
+):
+    code = f"import os, time\nclass Odd:\n    def __reduce__(self): {reduce}\n"
+    await value(run, f"{code}a, odd, z = 1, Odd(), 2{NATIVE_THREAD}")
+    killed = await cell(run, DIE)
+    assert (killed.lost_variables, cause in " ".join(killed.lost)) == (("odd",), True)
+    assert await value(run, "a + z") == 3
+
+
+async def test_a_move_can_be_cancelled_and_the_next_cell_makes_it(run):
+    code = "import os, time\ndef wait():\n    if not os.path.exists('seen'): os.mkdir('seen'); time.sleep(600)\n"
+    code += "class Slow:\n    def __reduce__(self): return wait, ()\nslow, kept = Slow(), 1"
+    seen = Path(await value(run, f"{code}{NATIVE_THREAD}\nos.getcwd()"), "seen")
+    handle = run.start(RunCell(code=DIE))
+    await eventually(seen.exists)
+    handle.cancel()
+    with pytest.raises(CallCancelled):
+        await handle.result()
+    after = await cell(run, "[kept, slow]")
+    assert (after.value, "moved to a new worker" in " ".join(after.lost)) == ([1, None], True)
 
 
 async def test_memory_in_files_counts_and_the_twin_is_rid_of_it():

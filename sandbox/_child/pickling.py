@@ -93,7 +93,7 @@ def dump(variables: dict[str, Any], file: Any) -> None:
     """Loading an object can run the cells' code, so what that code uses is bound first."""
 
     def rank(name: str) -> int:
-        kinds = (types.ModuleType, (str, int, float, bytes), types.FunctionType, type, object)
+        kinds: Any = (types.ModuleType, (str, int, float, bytes), types.FunctionType, type, object)
         return next(n for n, kind in enumerate(kinds) if issubclass(type(variables[name]), kind))
 
     Pickler(file).dump([_Binding(name, variables[name]) for name in sorted(variables, key=rank)])

@@ -8,6 +8,7 @@ A mark is made before its bytes, under a shared lock, and pruning takes that loc
 never deletes bytes that a run is about to refer to. All of this blocks.
 """
 
+import concurrent.futures
 import contextlib
 import fcntl
 import hashlib
@@ -95,10 +96,14 @@ def in_memory(data: bytes) -> Blob:
 
 
 def _copy(parts: Parts, file: IO[bytes]) -> tuple[str, int]:
-    digest, size = hashlib.sha256(), 0
-    for part in parts:
-        digest.update(part)
-        size += file.write(part)
+    """Hashing takes longest, so it goes on beside the writing of a part and the reading of the next."""
+    digest, size, hashing = hashlib.sha256(), 0, None
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        for part in parts:
+            if hashing is not None:
+                hashing.result()
+            hashing = thread.submit(digest.update, part)
+            size += file.write(part)
     file.flush()
     return digest.hexdigest(), size
 

@@ -9,10 +9,13 @@ import fcntl
 import hashlib
 import json
 import os
+import platform
 import re
 import shutil
 import signal
+import site
 import subprocess
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -72,6 +75,8 @@ class Environments:
         return next((each for each in found if each and each.versions == versions), None)
 
     async def describe_python(self) -> Installation:
+        if self.python == sys.executable and not site.ENABLE_USER_SITE:  # It needn't be started.
+            return Installation(site.getsitepackages(), platform.python_version())
         done = await anyio.run_process([self.python, "-E", "-c", _DESCRIBE], cwd="/", env={})
         return Installation(**json.loads(done.stdout.splitlines()[-1]))
 
@@ -117,21 +122,21 @@ class Environments:
             into += ["--constraints", folder / "constraints.txt"]
         wheels_only = ("--only-binary=:all:", "--no-compile-bytecode")
         await run(*uv, "pip", "install", *wheels_only, *into, "--", *requirements)
-        site = await anyio.to_thread.run_sync(_site, folder)
+        packages = await anyio.to_thread.run_sync(_site, folder)
         # Cells can't write their bytecode here. Files that don't compile are their package's affair.
         await progress("Compiling them, which is done once and can take a minute")
         compile_all = (self.python, "-I", "-S", "-m", "compileall", "-qq", "-j0", "-x", "/tests/")
         with contextlib.suppress(_Failed):
-            await run(*compile_all, site)
+            await run(*compile_all, packages)
         installed = (await self.describe_python()).paths
         return await anyio.to_thread.run_sync(self._finish, folder, installed)
 
     def _finish(self, folder: Path, installed: list[str]) -> Environment:
-        site = _site(folder)
+        packages = _site(folder)
         layers = "".join(f"import site; site.addsitedir({path!a})\n" for path in installed)
-        with (site / f"~cellbus-{os.urandom(4).hex()}.pth").open("x") as file:
+        with (packages / f"~cellbus-{os.urandom(4).hex()}.pth").open("x") as file:
             file.write(layers)
-        names = (each.stem.rpartition("-") for each in sorted(site.glob("*.dist-info")))
+        names = (each.stem.rpartition("-") for each in sorted(packages.glob("*.dist-info")))
         versions = {re.sub(r"[-_.]+", "-", name).lower(): version for name, _, version in names}
         draft = folder / f"draft-{os.urandom(4).hex()}"
         draft.write_text(json.dumps({"python": self._identity(), "versions": versions}))

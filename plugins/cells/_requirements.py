@@ -49,18 +49,23 @@ def names(requirements: Iterable[str]) -> set[str]:
 
 def unmet(requirements: Sequence[str], python: str, paths: list[str], version: str) -> list[str]:
     """Those that the packages in `paths` don't meet, and `python` if `version` doesn't. This blocks."""
-    from packaging.specifiers import SpecifierSet
-
     markers = {"python_full_version": version, "python_version": version.rpartition(".")[0]}
     missing = [each for each in requirements if not _is_met(each, paths, markers, "", set())]
-    fits = SpecifierSet(python).contains(version, prereleases=True)
-    return missing if fits else [*missing, f"python{python}"]
+    if python:
+        from packaging.specifiers import SpecifierSet
+
+        if not SpecifierSet(python).contains(version, prereleases=True):
+            missing.append(f"python{python}")
+    return missing
 
 
 def _is_met(
     text: str, paths: list[str], markers: dict[str, str], extra: str, seen: set[str]
 ) -> bool:
     from importlib.metadata import distributions
+
+    if _PLAIN_NAME.fullmatch(text):
+        return any(True for _ in distributions(name=text, path=paths))
 
     from packaging.requirements import Requirement
 

@@ -11,11 +11,16 @@ from ._codec import decode, encode
 from ._codec import digest as digest
 from ._codec import refer as refer
 from ._codec import stated as stated
-from ._database import Entry as Entry
-from ._database import JournalError
-from ._exports import export_lines as export_lines
-from ._journal import Journal as Journal
-from ._journal import as_envelope as as_envelope
+from ._journal.database import Entry as Entry
+from ._journal.database import JournalError
+from ._journal.exports import export_lines as export_lines
+from ._journal.live import Journal as Journal
+from ._journal.live import as_envelope as as_envelope
+from ._journal.records import CallRecord, RunRecord, read_journal
+from ._journal.records import Records as Records
+from ._journal.sharing import Sharer as Sharer
+from ._journal.sharing import restore as restore
+from ._journal.writer import Writer as Writer
 from ._json import Finder as Finder
 from ._json import Reference as Reference
 from ._json import dumps as dumps
@@ -41,12 +46,7 @@ from ._messages import RunStatus as RunStatus
 from ._messages import event_line as event_line
 from ._readers import BusReader as BusReader
 from ._readers import FeedReader as FeedReader
-from ._records import CallRecord, RunRecord, read_journal
-from ._records import Records as Records
-from ._sharing import Sharer as Sharer
-from ._sharing import restore as restore
 from ._tables import Table
-from ._writer import Writer as Writer
 
 __all__ = [
     "Blob",

@@ -10,7 +10,7 @@ import anyio
 import anyio.lowlevel
 import attrs
 
-from ._journal import Journal
+from ._journal.live import Journal
 from ._mailbox import Mailbox, Signal
 from ._messages import NO_TAGS, Envelope, Event, EventsMissed, SubscriberFailed
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Self
 
 from ._bus import Bus, Feed
-from ._journal import Journal
+from ._journal.live import Journal
 from ._mailbox import Mailbox
 from ._messages import Envelope, Event, EventsMissed
 

@@ -127,8 +127,8 @@ if TYPE_CHECKING:
         tool,
     )
 
-    from ._config import ConfigError
-    from ._host import open_host
+    from ._config.loading import open_host
+    from ._config.settings import ConfigError
 
 else:
 
@@ -136,7 +136,13 @@ else:
         if name in ("blocking", "recordings", "remote", "testing", "web"):
             return importlib.import_module(f".{name}", __name__)
         if name in __all__:
-            for home in (".bus", ".kernel", ".plugins.contracts", "._config", "._host"):
+            for home in (
+                ".bus",
+                ".kernel",
+                ".plugins.contracts",
+                "._config.settings",
+                "._config.loading",
+            ):
                 module = importlib.import_module(home, __name__)
                 if hasattr(module, name):
                     globals()[name] = getattr(module, name)

@@ -24,13 +24,13 @@ from cellbus.kernel import (
     open_kernel,
 )
 
-from . import _exporting
-from ._classes import family
-from ._config import Config, load_config
-from ._playing import Outcome, Player, ReplayError, Watcher, plugins_for, watched
-from ._resuming import Consent, Going, Uncertain
-from ._sources import Copy, Past, forked, open_source, rewritten
-from ._texts import Unreadable, read_script
+from ._config.settings import Config, load_config
+from ._config.texts import Unreadable, read_script
+from ._proxy.classes import family
+from ._replay import exporting as _exporting
+from ._replay.player import Outcome, Player, ReplayError, Watcher, plugins_for, watched
+from ._replay.resuming import Consent, Continuation, Uncertain
+from ._replay.sources import Copy, RecordedRun, forked, open_source, rewritten
 
 __all__ = [
     "Divergence",
@@ -70,10 +70,10 @@ async def replay(
     gets the run and the name of the session, to send cells to. `watch` runs beside it, to follow it.
     """
 
-    def read() -> tuple[Past, list[Plugin], str | None, dict[str, Any]]:
+    def read() -> tuple[RecordedRun, list[Plugin], str | None, dict[str, Any]]:
         config = _config(options)
         with open_source(run, config) as source:
-            past = Past.read(source.records, source.run)
+            past = RecordedRun.read(source.records, source.run)
             stop = source.records.call(source.run.id, break_at).call_id if break_at else None
             edits = _todays_scripts(past, config, source.is_export) if current else {}
         return past, plugins_for(past, config, plugins, live=False, current=current), stop, edits
@@ -103,7 +103,7 @@ def _as_run_status(status: str) -> RunStatus:
     return next((each for each in ("ok", "cancelled", "crashed") if each == status), "failed")
 
 
-def _todays_scripts(past: Past, config: Config, is_export: bool) -> dict[str, Any]:
+def _todays_scripts(past: RecordedRun, config: Config, is_export: bool) -> dict[str, Any]:
     edits = {}
     for call in past.calls.values():
         if call.parent_id is None and call.request_type == "run.script":
@@ -155,7 +155,7 @@ async def resume(
     """Replay a run that was killed or cancelled, and go on live, in the same run, where its journal ends.
 
     Each write that was dispatched with no known end needs a decision, by its call's id, in
-    `uncertain`; otherwise this raises `CallUncertain` and runs nothing. Going on from a session that
+    `uncertain`; otherwise this raises `CallUncertain` and runs nothing. Continuation on from a session that
     is `inexact` needs consent. `then` gets the run and its result, to go on with a conversation.
     """
 
@@ -166,8 +166,8 @@ async def resume(
             return config, id, Copy.of(rewritten(source, id), source) if source.is_export else None
 
     config, id, imported = await anyio.to_thread.run_sync(read)
-    going = Going(config, plugins, inexact, then, watch)
-    return await going.on(id, imported, uncertain or {})
+    continuation = Continuation(config, plugins, inexact, then, watch)
+    return await continuation.on(id, imported, uncertain or {})
 
 
 async def fork(
@@ -206,8 +206,8 @@ async def fork(
                 f"Only an agent's or a model's call has a prompt, and this is a {call.kind}'s."
             )
         changes = {}
-    going = Going(config, plugins, inexact, then, watch)
-    return await going.on(id, copy, uncertain or {}, call, result, changes)
+    continuation = Continuation(config, plugins, inexact, then, watch)
+    return await continuation.on(id, copy, uncertain or {}, call, result, changes)
 
 
 async def feed(run: RunName, *plugins: Plugin, **options: Any) -> None:

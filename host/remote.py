@@ -10,10 +10,10 @@ import anyio
 from cellbus.bus import Event, UnknownEvent
 from cellbus.kernel import Context, Plugin, PluginError
 
-from ._remote.dispatch import Dispatcher
-from ._remote.handlers import StandIns
-from ._remote.sessions import Pools
-from ._remote.wire import RemoteSettings, pack
+from ._proxy.redis.dispatch import Dispatcher
+from ._proxy.redis.handlers import StandIns
+from ._proxy.redis.sessions import Pools
+from ._proxy.redis.wire import RemoteSettings, pack
 
 __all__ = ["remote"]
 
@@ -43,7 +43,7 @@ async def _lifespan(ctx: Context) -> AsyncIterator[Pools]:
         await tasks.start(dispatcher.run)
         await dispatcher.wait_for_workers()
         yield Pools(dispatcher)
-        await dispatcher.station.say_goodbye()
+        await dispatcher.connection.say_goodbye()
         tasks.cancel_scope.cancel()
 
 
@@ -53,8 +53,8 @@ async def _forward(event: Event, ctx: Context) -> None:
     if envelope is None or not any(fnmatch.fnmatchcase(name, p) for p in settings.forward):
         return
     text = pack(json.loads(envelope.to_json()) | {"tags": dict(envelope.tags)})
-    station, stream = ctx.state.dispatcher.station, settings.key("events")
+    connection, stream = ctx.state.dispatcher.connection, settings.key("events")
     while True:  # Until it is known to have arrived, so a reader may get it twice.
-        if station.post(stream, text, settings.max_forwarded) and await station.flush():
+        if connection.post(stream, text, settings.max_forwarded) and await connection.flush():
             return
         await anyio.sleep(_RETRY_S)

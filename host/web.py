@@ -29,7 +29,8 @@ from cellbus.plugins.contracts import (
     RunCell,
 )
 
-from . import _control, _viewer
+from ._web import control as _control
+from ._web import viewer as _viewer
 
 __all__ = ["WebApprovals", "create_app"]
 

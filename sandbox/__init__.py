@@ -1,7 +1,7 @@
-"""Worker processes: starting them, talking to them, interrupting and killing them."""
+"""WorkerHandle processes: starting them, talking to them, interrupting and killing them."""
 
 from ._commands import Finished, run_command
-from ._commands import Onlooker as Onlooker
+from ._commands import OutputOnlyHost as OutputOnlyHost
 from ._frames import ProtocolError, SandboxError
 from ._options import Options
 from ._pool import Pool, open_pool

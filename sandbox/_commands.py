@@ -22,7 +22,7 @@ subprocess.run(arguments, cwd=folder, input=text.encode()).returncode
 
 
 @attrs.frozen
-class Onlooker:
+class OutputOnlyHost:
     """The host of a cell that may make no requests."""
 
     on_output: Callable[[Stream, str], Awaitable[None]] | None = None
@@ -62,7 +62,7 @@ async def run_command(
     """Nothing that it starts outlives it. An empty first argument stands for the pool's Python."""
     cell = Cell(_LAUNCH, limit_s, context=[list(arguments), folder, stdin])
     turn, session = (
-        Turn(cell, Onlooker(on_output), pool.options.max_output_bytes),
+        Turn(cell, OutputOnlyHost(on_output), pool.options.max_output_bytes),
         pool.new_session(),
     )
     try:

@@ -8,7 +8,7 @@ import attrs
 
 from ._frames import Ask, Done, Note, ProtocolError, Ready
 from ._output import Pipes
-from ._supervisor import Worker
+from ._supervisor import WorkerHandle
 from ._turn import Turn
 
 # A signal that lands just before a blocking system call doesn't end it, so it is sent again.
@@ -19,7 +19,7 @@ _MAX_OPEN_ASKS = 1024
 @attrs.define
 class Conversation:
     turn: Turn
-    worker: Worker
+    worker: WorkerHandle
     pipes: Pipes
     asked: bool = False
     over: bool = False

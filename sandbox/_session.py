@@ -18,7 +18,7 @@ from ._child import wire
 from ._conversation import Conversation
 from ._frames import Done, ProtocolError, Ready, SandboxError
 from ._options import Options
-from ._supervisor import Supervisor, Worker
+from ._supervisor import Supervisor, WorkerHandle
 from ._turn import Setback, Turn
 
 _READY_TIMEOUT_S = 60
@@ -102,7 +102,7 @@ class Session:
         return await self._load(*await self._start_in_environment(), file, after_cell)
 
     async def _load(
-        self, supervisor: Supervisor, worker: Worker, file: IO[bytes], after_cell: int
+        self, supervisor: Supervisor, worker: WorkerHandle, file: IO[bytes], after_cell: int
     ) -> Setback:
         loaded = await _saves.exchange(
             supervisor, worker, file, {"do": "load", "after": after_cell}
@@ -112,7 +112,7 @@ class Session:
         worker.promised = 0 if loaded.unsaved else after_cell
         return Setback(after_cell, tuple(loaded.lost), tuple(loaded.dropped))
 
-    async def start(self) -> tuple[Supervisor, Worker]:
+    async def start(self) -> tuple[Supervisor, WorkerHandle]:
         """Make sure that a worker is ready. Raise `SandboxError` if none can be."""
         supervisor = self._supervisor
         if supervisor is not None and (worker := supervisor.worker) is not None:
@@ -132,7 +132,7 @@ class Session:
             raise SandboxError(f"No worker can start. {error}") from error
         return supervisor, await self._new_worker(supervisor, wire.START)
 
-    async def _new_worker(self, supervisor: Supervisor, how: bytes) -> Worker:
+    async def _new_worker(self, supervisor: Supervisor, how: bytes) -> WorkerHandle:
         if (worker := supervisor.worker) is None:  # Or an earlier try was cancelled as it waited.
             try:
                 worker = supervisor.start_worker(self._options.max_frame_bytes, how, self.link)
@@ -148,7 +148,7 @@ class Session:
             await supervisor.has_scratch.wait()
         return worker
 
-    async def _start_in_environment(self) -> tuple[Supervisor, Worker]:
+    async def _start_in_environment(self) -> tuple[Supervisor, WorkerHandle]:
         supervisor, worker = await self.start()
         if self._doubt is None and not self._lacks_packages:
             return supervisor, worker
@@ -158,12 +158,12 @@ class Session:
             await self._dismiss(supervisor, worker)
         return await self.start()
 
-    async def _dismiss(self, supervisor: Supervisor, worker: Worker) -> None:
+    async def _dismiss(self, supervisor: Supervisor, worker: WorkerHandle) -> None:
         await supervisor.kill(worker)
         worker.close()
         supervisor.worker = None
 
-    async def _move(self, supervisor: Supervisor, worker: Worker) -> None:
+    async def _move(self, supervisor: Supervisor, worker: WorkerHandle) -> None:
         """Carry the variables over to a new worker. If that fails, the old one's twin goes on.
 
         If it is cancelled, that twin takes over too, and the next cell tries again.
@@ -192,7 +192,7 @@ class Session:
             raise
         self._doubt, self._lacks_packages = None, False
 
-    async def _fall_back(self, supervisor: Supervisor, old: Worker) -> None:
+    async def _fall_back(self, supervisor: Supervisor, old: WorkerHandle) -> None:
         if supervisor.worker is old and not old.gone.is_set():
             return
         with anyio.CancelScope(shield=True):
@@ -226,7 +226,7 @@ class Session:
         return supervisor
 
     async def _greet(
-        self, supervisor: Supervisor, worker: Worker, timeout_s: float
+        self, supervisor: Supervisor, worker: WorkerHandle, timeout_s: float
     ) -> Ready | None:
         with anyio.move_on_after(timeout_s), contextlib.suppress(ProtocolError):
             # A cell may have ended, and left its twin, after the host gave up on it.
@@ -275,7 +275,7 @@ class Session:
             await self._end(talk, supervisor, done)
         return True
 
-    def _begin(self, turn: Turn, supervisor: Supervisor, worker: Worker) -> Conversation:
+    def _begin(self, turn: Turn, supervisor: Supervisor, worker: WorkerHandle) -> Conversation:
         cell = turn.cell
         turn.number = self.cells = self.cells + 1
         frame = {
@@ -370,7 +370,7 @@ class Session:
         self._wake_pumps()
         await supervisor.aclose()
 
-    def _mourn(self, worker: Worker) -> None:
+    def _mourn(self, worker: WorkerHandle) -> None:
         if (talk := self._talk) is not None and talk.worker is worker and talk.asked:
             self._note_death(talk)  # No one may be reading its socket just now.
 

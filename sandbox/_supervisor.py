@@ -16,7 +16,7 @@ from ._output import Pipes
 _REAP_TIMEOUT_S = 10
 
 
-class Worker:
+class WorkerHandle:
     def __init__(self, frames: Frames, interrupts: socket.socket) -> None:
         self.frames, self._interrupts = frames, interrupts
         interrupts.setblocking(False)
@@ -56,7 +56,7 @@ class Supervisor:
     def __init__(self, link: Frames, pipes: Pipes) -> None:
         self.pipes = pipes
         self.scratch: Path | None = None
-        self.worker: Worker | None = None
+        self.worker: WorkerHandle | None = None
         self.has_scratch = anyio.Event()  # Or has ended.
         self.ended = anyio.Event()
         self._link = link
@@ -64,7 +64,7 @@ class Supervisor:
 
     def start_worker(
         self, max_frame_bytes: int, how: bytes, link: socket.socket | None = None
-    ) -> Worker:
+    ) -> WorkerHandle:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as unless_sent:
             ours, fds = [], []
             for _ in ("frames", "interrupts"):
@@ -74,7 +74,7 @@ class Supervisor:
             command = wire.COMMAND.pack(how, 0)
             socket.send_fds(self._link.socket, [command], [*fds, link.fileno()] if link else fds)
             unless_sent.pop_all()
-        self.worker = Worker(Frames(ours[0], max_frame_bytes), ours[1])
+        self.worker = WorkerHandle(Frames(ours[0], max_frame_bytes), ours[1])
         return self.worker
 
     def note_busy(self) -> None:
@@ -94,7 +94,7 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self._link.socket.send(wire.COMMAND.pack(letter, cell))
 
-    async def kill(self, worker: Worker) -> None:
+    async def kill(self, worker: WorkerHandle) -> None:
         """Return once the worker and all that it started are gone."""
         self.order_kill()
         with anyio.move_on_after(_REAP_TIMEOUT_S, shield=True):
@@ -102,7 +102,7 @@ class Supervisor:
         if not worker.gone.is_set():
             await self.aclose()
 
-    async def watch(self, on_death: Callable[[Worker], None]) -> None:
+    async def watch(self, on_death: Callable[[WorkerHandle], None]) -> None:
         try:
             while (report := await self._link.receive()) is not None:
                 if "scratch" in report:

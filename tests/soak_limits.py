@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import cellbus
-from cellbus import CallFailed, ConfigError, LimitExceeded, QueryModel, _config
+from cellbus import CallFailed, ConfigError, LimitExceeded, QueryModel
+from cellbus._config import settings as _config
 from cellbus.plugins.agents import Agent, agents
 from cellbus.plugins.files import files
 from cellbus.plugins.models import models

@@ -14,9 +14,10 @@ import pydantic
 
 import cellbus
 import cellbus.plugins
-from cellbus import _config, web
+from cellbus import web
 from cellbus._cli import main
-from cellbus._host import with_standard
+from cellbus._config import settings as _config
+from cellbus._config.loading import with_standard
 from cellbus.bus import Records
 from cellbus.plugins.agents import Agent
 from cellbus.plugins.models._providers import Provider
@@ -166,7 +167,7 @@ def configuration():
 
 
 def messages():
-    importlib.import_module("cellbus._isolation.proxy")
+    importlib.import_module("cellbus._proxy.isolated.proxy")
     for kind, base in (("event", cellbus.Event), ("request", cellbus.Request)):
         classes = [base]
         for cls in classes:

@@ -8,7 +8,8 @@ import shutil
 import pytest
 
 import cellbus
-from cellbus import _config, recordings
+from cellbus import recordings
+from cellbus._config import settings as _config
 from cellbus.bus import read_journal
 
 import surface

@@ -18,7 +18,7 @@ from cellbus.plugins.schedules import ScheduleFinished
 
 from . import text
 from .displays import JsonDisplay
-from .run import Job, prepared
+from .run import Invocation, prepared
 
 
 def converse(agent: str, **flags: Any) -> None:
@@ -28,7 +28,7 @@ def converse(agent: str, **flags: Any) -> None:
         job.do(Chat(job, agent).hold, tags={"command": "chat"})
 
 
-def _schedule_news(job: Job) -> Plugin:
+def _schedule_news(job: Invocation) -> Plugin:
     plugin = Plugin("schedule-news")
 
     @plugin.subscribe(ScheduleFinished)
@@ -42,7 +42,7 @@ def _schedule_news(job: Job) -> Plugin:
 
 @attrs.define
 class Chat:
-    job: Job
+    job: Invocation
     agent: str
     _listener: CallHandle[AgentReply] | None = None  # The turn that waits for sub-agents' news.
     _heard: bool = False

@@ -14,10 +14,10 @@ from cellbus.bus import dumps, encode
 from cellbus.kernel import CallError, describe, open_kernel
 from cellbus.plugins.contracts import CellPrinted, RunCell
 
-from .. import _trust
-from .._config import Config, workspace_offer
-from .._host import with_standard
-from .._origins import entry_points
+from .._config import trust as _trust
+from .._config.loading import with_standard
+from .._config.origins import entry_points
+from .._config.settings import Config, workspace_offer
 from . import inputs, text
 
 
@@ -95,7 +95,7 @@ def new_plugin(name: str) -> None:
         f"tests/test_{module}.py": "test",
     }
     for path, template in files.items():
-        source = (Path(__file__).parent.parent / "builtin" / f"{template}.txt").read_text()
+        source = (Path(__file__).parent / "builtin" / f"{template}.txt").read_text()
         Path(name, path).parent.mkdir(parents=True, exist_ok=True)
         Path(name, path).write_text(source.replace("NAME", name).replace("MODULE", module))
     click.echo(

@@ -23,8 +23,8 @@ from cellbus.bus import (
 )
 from cellbus.plugins.contracts import AgentReply
 
-from .._sources import open_source
-from .._viewer import run_row
+from .._replay.sources import open_source
+from .._web.viewer import run_row
 from . import inputs, text
 from .displays import last_line
 from .tree import Node, draw, plain

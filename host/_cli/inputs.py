@@ -15,10 +15,10 @@ from cellbus.bus import JournalError
 from cellbus.kernel import Plugin, PluginError
 from cellbus.plugins.contracts import RequestApproval
 
-from .._config import Config, ConfigError, load_config
-from .._extensions import watcher
-from .._origins import import_plugin
-from .._texts import Unreadable
+from .._config.extensions import watcher
+from .._config.origins import import_plugin
+from .._config.settings import Config, ConfigError, load_config
+from .._config.texts import Unreadable
 from . import text
 
 _CELL_FLAGS = ("python", "read", "write", "net", "env", "unconfined", "keep_files", "packages")

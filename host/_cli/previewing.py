@@ -15,8 +15,8 @@ from cellbus.kernel import CallError, Kernel, Plugin, open_kernel
 from cellbus.plugins.contracts import ModelReply, PreviewAgent, QueryModel, tool
 from cellbus.plugins.mcp._toolkits import save_tools
 
-from .._config import Config
-from .._host import with_standard
+from .._config.loading import with_standard
+from .._config.settings import Config
 from . import inputs, text
 from .run import prepared
 
@@ -56,7 +56,7 @@ class Case(Message):
 
 def read_cases() -> tuple[dict[str, Any], list[Case]]:
     """The catalogue of toolkits that the cases assume, and the cases."""
-    data = tomllib.loads((Path(__file__).parent.parent / "builtin/routing.toml").read_text("utf-8"))
+    data = tomllib.loads((Path(__file__).parent / "builtin/routing.toml").read_text("utf-8"))
     return data["toolkits"], [Case(**each) for each in data["cases"]]
 
 

@@ -17,10 +17,10 @@ from cellbus.kernel import CallError, CallUncertain, Run, Supplied
 from cellbus.plugins.contracts import RunCell
 
 from .. import recordings
-from .._sources import open_source
+from .._replay.sources import open_source
 from . import inputs, text
 from .chat import Chat, read_piped_line
-from .run import EXIT_STATUS, Job, cancelled_by_signals, prepared
+from .run import EXIT_STATUS, Invocation, cancelled_by_signals, prepared
 
 
 def replay_run(run: str, current: bool, break_at: str | None, **flags: Any) -> None:
@@ -95,7 +95,9 @@ def _go_on(
         _play(job, functools.partial(verb, run, *job.own, **options, **more), live=True)
 
 
-def _play(job: Job, verb: Callable[..., Awaitable[recordings.Outcome]], *, live: bool) -> None:
+def _play(
+    job: Invocation, verb: Callable[..., Awaitable[recordings.Outcome]], *, live: bool
+) -> None:
     async def main() -> recordings.Outcome | None:
         watch = functools.partial(
             job.watch, after=None if live else 0, on_stop=lambda run: stop(run)
@@ -123,7 +125,7 @@ def _play(job: Job, verb: Callable[..., Awaitable[recordings.Outcome]], *, live:
     sys.exit(EXIT_STATUS.get(outcome.status, 1))
 
 
-async def _inspect(job: Job, run: Run, session: str) -> None:
+async def _inspect(job: Invocation, run: Run, session: str) -> None:
     """A prompt in the session, until the end of input."""
     async with job.screen.take():
         job.screen.is_muted = True

@@ -19,10 +19,10 @@ from cellbus.plugins.models._providers import ModelSettings, resolve
 from cellbus.plugins.scripts import RunScript
 from cellbus.sandbox._zygote import Launch
 
-from .. import _control as control
-from .._config import Config
-from .._host import with_standard
-from .._texts import read_script, read_text
+from .._config.loading import with_standard
+from .._config.settings import Config
+from .._config.texts import read_script, read_text
+from .._web import control
 from . import inputs
 from .displays import PlainDisplay
 from .questions import Questions
@@ -63,7 +63,7 @@ def prepared(
     fire: bool = False,
     head_start: Launch | None = None,
     **flags: Any,
-) -> Iterator["Job"]:
+) -> Iterator["Invocation"]:
     screen = Screen(choose_display(as_json, quiet))
     # With --json, stdout is ours alone, whatever plugins print.
     with (
@@ -82,7 +82,7 @@ def prepared(
         if questions is not None and not inputs.has_approver(own):
             own.append(questions.plugin())
         given = read_text(context, _MAX_TEXT_BYTES, "--context") if context else None
-        yield Job(
+        yield Invocation(
             config,
             own,
             with_standard(config, own, fire=fire),
@@ -94,7 +94,7 @@ def prepared(
 
 
 @attrs.define
-class Job:
+class Invocation:
     config: Config
     own: list[Plugin]
     plugins: list[Plugin]  # With the standard ones.

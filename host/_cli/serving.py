@@ -15,8 +15,8 @@ import click
 from cellbus.bus import dumps
 from cellbus.kernel import open_kernel
 
-from .._host import with_standard
-from .._sources import open_source
+from .._config.loading import with_standard
+from .._replay.sources import open_source
 from . import inputs
 
 

@@ -12,8 +12,8 @@ from cellbus.kernel import CallFailed
 from cellbus.plugins.skills._fetching import install
 from cellbus.plugins.skills._reading import Skill, find_skills
 
-from .._config import SKILL_FOLDERS
-from .._host import skill_folders
+from .._config.loading import skill_folders
+from .._config.settings import SKILL_FOLDERS
 from . import inputs, text
 
 

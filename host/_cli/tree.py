@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from .._wording import BOOKKEEPING
+from .._replay.wording import BOOKKEEPING
 from . import text
 
 _FOLD_OVER = 6  # More siblings of one name than this are shown as a count.

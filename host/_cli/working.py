@@ -12,10 +12,10 @@ import click
 from cellbus.bus import dumps
 from cellbus.plugins.cells import cells
 
-from .._config import Config
-from .._remote.station import connect, list_workers
-from .._remote.wire import VERSION, Announcement
-from .._remote.worker import open_worker
+from .._config.settings import Config
+from .._proxy.redis.connection import connect, list_workers
+from .._proxy.redis.wire import VERSION, Announcement
+from .._proxy.redis.worker import open_worker
 from ..remote import remote
 from . import inputs, text
 

@@ -22,7 +22,7 @@ Outcome = dict[str, Any]
 
 
 @attrs.frozen
-class Step:
+class GraphStep:
     op: str
     call: dict[str, Any]
     control: dict[str, Any]
@@ -30,7 +30,7 @@ class Step:
     after: set[str]
 
 
-def read_graph(given: Any) -> dict[str, Step]:
+def read_graph(given: Any) -> dict[str, GraphStep]:
     """Check all that can be checked before a step runs."""
     if not isinstance(given, dict) or not all(isinstance(each, dict) for each in given.values()):
         raise CallFailed('A graph is like {"NAME": {"tool": ..., "arguments": {...}}, ...}.')
@@ -42,7 +42,7 @@ def read_graph(given: Any) -> dict[str, Step]:
                 raise ValueError(f"there is no step {unknown[0]!r}. For a literal ${{, write $${{")
         except ValueError as error:
             problem = describe(error) if isinstance(error, ValidationError) else error
-            raise CallFailed(f"Nothing was run. Step {name!r}: {problem}.") from None
+            raise CallFailed(f"Nothing was run. GraphStep {name!r}: {problem}.") from None
     try:
         _sorter(steps)
     except graphlib.CycleError as error:
@@ -52,7 +52,7 @@ def read_graph(given: Any) -> dict[str, Step]:
     return steps
 
 
-def _step(name: Any, fields: dict[str, Any]) -> Step:
+def _step(name: Any, fields: dict[str, Any]) -> GraphStep:
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
         raise ValueError("a name has letters, digits, '_' or '-'")
     op = "tool" if "tool" in fields else "agent" if "agent" in fields else "model"
@@ -68,7 +68,7 @@ def _step(name: Any, fields: dict[str, Any]) -> Step:
             raise ValueError(f'{key} is one reference, such as "${{check.ok}}"')
     if "equals" in control and not control.keys() & {"when", "unless"}:
         raise ValueError("equals needs when or unless")
-    return Step(op, call, control, set(_names_in(fields)), set(after))
+    return GraphStep(op, call, control, set(_names_in(fields)), set(after))
 
 
 def _names_in(value: Any) -> Iterator[str]:
@@ -80,7 +80,7 @@ def _names_in(value: Any) -> Iterator[str]:
             yield from _names_in(each)
 
 
-def _sorter(steps: dict[str, Step]) -> graphlib.TopologicalSorter[str]:
+def _sorter(steps: dict[str, GraphStep]) -> graphlib.TopologicalSorter[str]:
     sorter = graphlib.TopologicalSorter({n: sorted(s.uses | s.after) for n, s in steps.items()})
     sorter.prepare()
     return sorter
@@ -113,7 +113,7 @@ def _filled(value: Any, outcomes: dict[str, Outcome]) -> Any:
     return look_up(whole) if whole else _REFERENCE.sub(as_text, value)
 
 
-def _holds(step: Step, outcomes: dict[str, Outcome]) -> bool:
+def _holds(step: GraphStep, outcomes: dict[str, Outcome]) -> bool:
     control = _filled(step.control, outcomes)
 
     def is_met(key: str) -> bool:
@@ -123,7 +123,7 @@ def _holds(step: Step, outcomes: dict[str, Outcome]) -> bool:
 
 
 async def _take(
-    step: Step, outcomes: dict[str, Outcome], call: Callable[[str, Any], Awaitable[Outcome]]
+    step: GraphStep, outcomes: dict[str, Outcome], call: Callable[[str, Any], Awaitable[Outcome]]
 ) -> Outcome:
     for name in sorted(step.uses | step.after):
         if outcomes[name]["status"] in ("failed", "blocked"):
@@ -145,7 +145,7 @@ async def _take(
 
 
 async def run_graph(
-    steps: dict[str, Step], call: Callable[[str, Any], Awaitable[Outcome]], width: int
+    steps: dict[str, GraphStep], call: Callable[[str, Any], Awaitable[Outcome]], width: int
 ) -> dict[str, Outcome]:
     sorter, outcomes = _sorter(steps), dict[str, Outcome]()
     ready, workers = deque[str](), 0

@@ -1,0 +1,1 @@
+"""The journal. Only this package knows its tables."""

@@ -1,0 +1,162 @@
+"""The journal as the event loop sees it: entries are gathered here and committed in a thread."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import anyio
+import anyio.to_thread
+
+from .._codec import decode, encode, flat_json
+from .._json import dumps
+from .._large import is_large
+from .._mailbox import Signal
+from .._messages import Envelope, Event, UnknownEvent
+from .database import Entry, JournalError, explained
+from .records import DISPATCHED
+from .writer import LargeEntry, Writer
+
+T = TypeVar("T")
+
+_GATHER_S = 0.02  # How long an entry may wait for company, if no one is waiting for it.
+_MAX_PENDING_BYTES = 4 << 20
+_ROW_BYTES = 200
+_LARGE_ROW_BYTES = _MAX_PENDING_BYTES // 8  # Its size isn't known yet. This bounds how many wait.
+_PAGE = 1000
+
+
+class Journal:
+    """Loses nothing: publishers wait when it falls behind, and a failure to write is raised by
+    every later `flush`. Its owner runs `keep_writing` in a task, and ends that with `finish`.
+    """
+
+    def __init__(self, writer: Writer) -> None:
+        self.failure: str | None = None
+        self.path, self.blobs, self._writer = writer.real_path, writer.blobs, writer
+        self._thread = anyio.CapacityLimiter(1)
+        self._pending: list[Entry | LargeEntry] = []
+        self._pending_bytes = self._added = self._committed = 0
+        self._classes: dict[str, type[Event]] = {}
+        self._arrived, self._wanted, self._progressed = Signal(), Signal(), Signal()
+        self._urgent = self._finishing = False
+
+    @classmethod
+    async def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Create or migrate the file, and write the missing ends of runs whose process died."""
+        return cls(await anyio.to_thread.run_sync(Writer, Path(path)))
+
+    def add_event(self, envelope: Envelope[Event], detail: Any = None) -> None:
+        seq, when, run_id, call_id, event, _ = envelope
+        name = event.__type_name__
+        self._classes[name] = type(event)
+        large: dict[str, Any] = {}
+        if (data := flat_json(event)) is None:
+            data = _json_unless_large("data", encode(event, keep=bytes), large)
+        extra = None if detail is None else _json_unless_large("detail", detail, large)
+        entry: Entry = tuple.__new__(Entry, (run_id, seq, when, call_id, name, data, extra))
+        if large:
+            self._add(LargeEntry(entry, large), _LARGE_ROW_BYTES)
+        else:
+            self._add(entry, _ROW_BYTES + len(data) + len(extra or ""))
+
+    def add_dispatch(self, run_id: str, seq: int, call_id: str) -> None:
+        self._add(Entry(run_id, seq, time.time(), call_id, DISPATCHED, "{}", "{}"), _ROW_BYTES)
+
+    def _add(self, entry: Entry | LargeEntry, size: int) -> None:
+        if self.failure is None:
+            self._pending.append(entry)
+            self._pending_bytes += size
+            self._added += 1
+            self._arrived.notify()
+
+    @property
+    def is_behind(self) -> bool:
+        return self._pending_bytes > _MAX_PENDING_BYTES or self.failure is not None
+
+    async def catch_up(self) -> None:
+        while self.is_behind:
+            await self._wait_for_progress()
+
+    async def flush(self) -> None:
+        """Wait until all that was added so far is on disk."""
+        goal = self._added
+        while self._committed < goal or self.failure is not None:
+            await self._wait_for_progress()
+
+    async def _wait_for_progress(self) -> None:
+        if self.failure is not None:
+            raise JournalError(self.failure)
+        self._urgent = True
+        self._wanted.notify()
+        await self._progressed.wait()
+
+    def finish(self) -> None:
+        self._finishing = True
+        self._arrived.notify()
+        self._wanted.notify()
+
+    async def keep_writing(self) -> None:
+        # Shielded, since the ends of cancelled calls matter most. SQLite's busy timeout bounds it.
+        with anyio.CancelScope(shield=True):
+            try:
+                while self._pending or not self._finishing:
+                    if self._pending:
+                        await self._commit()
+                    else:
+                        await self._arrived.wait()
+            except JournalError as error:
+                self.failure = str(error)
+                self._pending.clear()
+            finally:
+                self._progressed.notify()
+                await self._in_thread(self._writer.close)
+
+    async def _commit(self) -> None:
+        if not (self._urgent or self._finishing):
+            with anyio.move_on_after(_GATHER_S):
+                await self._wanted.wait()
+        batch, self._pending, self._pending_bytes, self._urgent = self._pending, [], 0, False
+        self._progressed.notify()
+        await self._in_thread(lambda: self._writer.write(batch))
+        self._committed += len(batch)
+        self._progressed.notify()
+
+    async def _in_thread(self, function: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(function, limiter=self._thread)
+
+    async def with_writer(self, job: Callable[[Writer], T]) -> T:
+        """Do a blocking job on the file, between commits."""
+        with explained(self.path):
+            return await self._in_thread(lambda: job(self._writer))
+
+    async def read_events(self, run_id: str, *, after: int) -> list[Envelope[Event]]:
+        """The next page of a run's events."""
+
+        def read() -> list[Envelope[Event]]:
+            records = self._writer.records
+            with explained(records.path):
+                rows = records.events(run_id, after=after)
+                return [as_envelope(row, self._classes) for row in islice(rows, _PAGE)]
+
+        await self.flush()
+        return await self._in_thread(read)
+
+
+def _json_unless_large(column: str, data: Any, large: dict[str, Any]) -> str:
+    if not is_large(data):
+        return dumps(data)
+    large[column] = data
+    return '{"tags":{}}' if column == "data" else "{}"  # Until the writer has filled it in.
+
+
+def as_envelope(entry: Entry, classes: Mapping[str, type[Event]]) -> Envelope[Event]:
+    data = decode(json.loads(entry.data))
+    event: Event = UnknownEvent(type=entry.type, data=data)
+    with contextlib.suppress(KeyError, ValueError):
+        event = classes[entry.type].model_validate(data, strict=False)
+    return Envelope(entry.seq, entry.time, entry.run_id, entry.call_id, event)

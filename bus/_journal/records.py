@@ -1,0 +1,275 @@
+"""Reading a journal. All of this blocks, and none of it writes."""
+
+import contextlib
+import fcntl
+import functools
+import itertools
+import json
+import math
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from .._blobs import Blob, BlobStore, checked
+from .._codec import decode, digest
+from .._json import LARGE_BYTES, Finder, dumps, loads, refers_to_blobs
+from .._messages import FIRST_RELEASE, NO_TAGS
+from .database import Entry, JournalError, connect, explained
+from .exports import is_export, load_export
+from .sharing import restore
+
+DISPATCHED = "call.dispatched"
+
+
+@attrs.frozen
+class RunRecord:
+    id: str
+    started: float
+    ended: float | None
+    status: str
+    tags: dict[str, str]
+
+
+@attrs.define
+class CallRecord:
+    """A call as the journal has it. `request`, `reply` and `partial` are still encoded."""
+
+    call_id: str
+    parent_id: str | None
+    kind: str
+    name: str
+    summary: str
+    started: float
+    request_type: str
+    request: Any
+    digest: str
+    start_seq: int
+    replay: str = "recorded"
+    by_guard: bool = False
+    budget: dict[str, float] | None = None
+    timeout_s: float | None = None
+    changes: Any = None  # The fields that a fork replaced in its request.
+    dispatched: bool = False
+    status: str = "running"
+    elapsed_s: float | None = None
+    error: str | None = None
+    reply: Any = None
+    partial: Any = None
+    charges: dict[str, float] = attrs.Factory(dict)
+    cost: dict[str, float] = attrs.Factory(dict)
+    end_seq: int = 0
+    stopped_by: str | None = None  # "self": its own flag, handle or deadline. Or "caller".
+    recovered: bool = False  # Its end was written after a crash.
+    release: str = FIRST_RELEASE  # Of the cellbus that first made it.
+
+
+def lease_path(journal: Path, writer: str) -> Path:
+    """The file that a writer keeps locked, so that others can tell when it has died."""
+    journal = journal.resolve()
+    return journal.with_name(f"{journal.name}-writer-{writer}")
+
+
+def is_alive(journal: Path, writer: str) -> bool:
+    if not writer.isalnum():
+        return False
+    try:
+        with lease_path(journal, writer).open("rb") as lease:
+            fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+@attrs.frozen
+class Records:
+    """Queries on an open journal."""
+
+    path: Path
+    db: sqlite3.Connection
+    find_blob: Finder
+
+    def parse(self, text: str, *, lazy: bool = False) -> Any:
+        """An entry's data or detail. If `lazy`, large bytes are read only when they are decoded."""
+        return loads(text, self.find_blob, inline=not lazy)
+
+    def checking_blobs(self) -> "Records":
+        """The same, but a blob that is missing or damaged is an error as soon as it is met."""
+        find = functools.cache(lambda digest, size: checked(self.find_blob(digest, size)))
+        return attrs.evolve(self, find_blob=find)
+
+    def blobs_in(self, entries: Iterable[Entry]) -> set[Blob]:
+        found: set[Blob] = set()
+
+        def note(digest: str, size: int) -> Blob:
+            found.add(blob := self.find_blob(digest, size))
+            return blob
+
+        for entry in entries:
+            for text in filter(refers_to_blobs, (entry.data, entry.detail or "")):
+                loads(text, note, inline=False)
+        return found
+
+    def runs(
+        self,
+        *,
+        prefix: str = "",
+        limit: int | None = None,
+        status: str | None = None,
+        tags: Mapping[str, str] = NO_TAGS,
+        since: float = 0,
+        until: float = math.inf,
+    ) -> list[RunRecord]:
+        """Runs, the newest first. One whose process died is "crashed"."""
+        rows = self.db.execute(
+            "SELECT id, started, ended, status, tags, writer FROM runs"
+            " WHERE substr(id, 1, ?) = ? AND started >= ? AND started < ? ORDER BY rowid DESC",
+            (len(prefix), prefix, since, until),
+        )
+        with contextlib.closing(rows):
+            found = (self._run(*row) for row in rows)
+            wanted = (
+                r for r in found if status in (None, r.status) and tags.items() <= r.tags.items()
+            )
+            return list(itertools.islice(wanted, limit))
+
+    def _run(
+        self, id: str, started: float, ended: float, status: str, tags: str, writer: str
+    ) -> RunRecord:
+        died = status == "running" and not is_alive(self.path, writer)
+        return RunRecord(id, started, ended, "crashed" if died else status, json.loads(tags))
+
+    def find_run(self, wanted: str) -> RunRecord:
+        """The run with this id or unique prefix, or the newest for "last"."""
+        found = self.runs(limit=1) if wanted == "last" else self.runs(prefix=wanted, limit=10)
+        if len(found) == 1:
+            return found[0]
+        candidates = ", ".join(run.id for run in found or self.runs(limit=5))
+        if found:
+            raise JournalError(f"More than one run starts with {wanted!r}: {candidates}.")
+        if not candidates:
+            raise JournalError(f"The journal {self.path} holds no runs yet.")
+        raise JournalError(f"No run {wanted!r} in {self.path}. The latest are: {candidates}.")
+
+    def entries(self, run_id: str, *, after: int = 0) -> Iterator[Entry]:
+        rows = self.db.execute(
+            "SELECT * FROM entries WHERE run_id = ? AND seq > ? ORDER BY seq, rowid",
+            (run_id, after),
+        )
+        return map(Entry._make, rows)
+
+    def events(self, run_id: str, *, after: int = 0) -> Iterator[Entry]:
+        """Their data is whole: it has its large bytes, as when it was published."""
+        for entry in self.entries(run_id, after=after):
+            if refers_to_blobs(entry.data):
+                yield entry._replace(data=dumps(self.parse(entry.data)))
+            elif entry.type != DISPATCHED:
+                yield entry
+
+    def first_call(self, run_id: str) -> dict[str, Any]:
+        """The fields of the run's first `CallStarted`, if it has one."""
+        query = "SELECT data FROM entries WHERE run_id = ? AND type = 'call.started' ORDER BY seq"
+        row = self.db.execute(f"{query} LIMIT 1", (run_id,)).fetchone()
+        return dict(json.loads(row[0])) if row else {}
+
+    def last_seq(self, run_id: str) -> int:
+        query = "SELECT coalesce(max(seq), 0) FROM entries WHERE run_id = ?"
+        return int(self.db.execute(query, (run_id,)).fetchone()[0])
+
+    def inputs(self, run_id: str) -> dict[str, Any]:
+        """The fields of its `RunStarted`, the `root` of its calls' ids, and its plugins' `settings`."""
+        first = next(self.entries(run_id))
+        return dict(json.loads(first.data) | json.loads(first.detail or "{}"))
+
+    def calls(self, run_id: str, *, lazy: bool = False) -> dict[str, CallRecord]:
+        """A run's calls by id, in the order in which they first started.
+
+        If `lazy`, large bytes stay on disk until `decode` reads them.
+        """
+        return self._calls(self.entries(run_id), lazy)
+
+    def call(self, run_id: str, wanted: str) -> CallRecord:
+        """The call with this id or unique prefix."""
+        starts = (
+            "SELECT DISTINCT call_id FROM entries WHERE run_id = :run AND type = 'call.started'"
+        )
+        names = {"run": run_id, "id": wanted}
+        rows = self.db.execute(
+            f"{starts} AND substr(call_id, 1, length(:id)) = :id LIMIT 10", names
+        )
+        if len(found := [id for (id,) in rows]) != 1:
+            some = found or [id for (id,) in self.db.execute(f"{starts} LIMIT 10", names)]
+            problem = "More than one call starts with" if found else "There is no call"
+            raise JournalError(
+                f"{problem} {wanted!r} in run {run_id}. Candidates: {', '.join(some)}."
+            )
+        query = "SELECT * FROM entries WHERE run_id = :run AND call_id IN ({}) ORDER BY seq, rowid"
+        names["id"] = found[0]
+        own = [*map(Entry._make, self.db.execute(query.format(":id"), names))]
+        if "shared" in (
+            detail := json.loads(own[0].detail or "{}")
+        ):  # It builds on others like it.
+            alike = f"{starts} AND json_extract(detail, '$.request_type') = :type"
+            rows = self.db.execute(query.format(alike), names | {"type": detail["request_type"]})
+            own = [*map(Entry._make, rows)]
+        return self._calls(own, lazy=False)[found[0]]
+
+    def _calls(self, entries: Iterable[Entry], lazy: bool) -> dict[str, CallRecord]:
+        calls: dict[str, CallRecord] = {}
+        requests: dict[str, Any] = {}
+        release = FIRST_RELEASE
+        for entry in entries:
+            if entry.detail is None:
+                continue  # Only the door writes a detail, so no plugin's event passes for a call.
+            try:
+                data, detail = json.loads(entry.data), self.parse(entry.detail, lazy=lazy)
+                if entry.call_id is None:
+                    release = detail.get("release", FIRST_RELEASE)
+                elif entry.type == "call.started":
+                    restore(detail, requests, entry.call_id)
+                    if release == FIRST_RELEASE and len(entry.detail) > LARGE_BYTES:
+                        _renew_digest(detail)
+                    call = CallRecord(**data, **detail, started=entry.time, start_seq=entry.seq)
+                    call.release = release
+                    if (first := calls.get(entry.call_id)) is not None:  # It was resumed.
+                        call.started, call.start_seq = first.started, first.start_seq
+                        call.dispatched, call.release = first.dispatched, first.release
+                    calls[entry.call_id] = call
+                elif entry.type == DISPATCHED:
+                    calls[entry.call_id].dispatched = True
+                elif entry.type == "call.finished":
+                    call = calls[entry.call_id]
+                    call.status, call.error, call.end_seq = data["status"], data["error"], entry.seq
+                    call.elapsed_s, call.charges = data["elapsed_s"], data["charges"] or {}
+                    for name, value in detail.items():
+                        setattr(call, name, value)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise JournalError(
+                    f"{self.path} is damaged at event {entry.seq} of run {entry.run_id}."
+                ) from None
+        return calls
+
+
+def _renew_digest(detail: dict[str, Any]) -> None:
+    """The first release hashed the base64 of large bytes, where later ones hash their reference."""
+    if '"$bytes":' in dumps(detail["request"]) and "changes" not in detail:
+        prefix = "guard " if detail.get("by_guard") else ""
+        detail["digest"] = prefix + digest(detail["request_type"], decode(detail["request"]))
+
+
+@contextlib.contextmanager
+def read_journal(path: str | os.PathLike[str]) -> Iterator[Records]:
+    """Open a journal or an export for reading, also while others write to it. This blocks."""
+    path = Path(path)
+    with explained(path):
+        if is_export(path):
+            db, find_blob = load_export(path)
+        else:
+            db, find_blob = connect(path, write=False), BlobStore(path).find
+        with contextlib.closing(db):
+            yield Records(path, db, find_blob)

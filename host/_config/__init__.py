@@ -1,0 +1,1 @@
+"""Configuration: its files, trust, the standard plugins, and loading what it names."""

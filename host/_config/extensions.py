@@ -1,0 +1,156 @@
+"""The plugins, skills and servers that configuration adds. One that fails stops no other."""
+
+import concurrent.futures
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from pydantic import ValidationError
+
+from cellbus.kernel import Context, Denied, Plugin, PluginError, Request, describe
+
+from .._proxy.classes import family
+from .origins import import_plugin, source_of
+from .settings import Config, PluginEntry
+
+_WATCH_S = 0.3
+
+
+def origin_of(name: str, entry: PluginEntry) -> dict[str, Any]:
+    return {"path": str(entry.path)} if entry.path else {"entry_point": name}
+
+
+def configured(config: Config) -> list[Plugin]:
+    """This blocks."""
+    found = [_plugin(name, entry) for name, entry in config.plugins.items() if entry.enabled]
+    for name, server in config.mcp.items():
+        from cellbus.plugins.mcp import mcp
+
+        try:
+            found.append(mcp(name, **{"cwd": config.workspace} | server))
+        except PluginError as error:
+            found.append(_failed(f"mcp.{re.sub(r'[^A-Za-z0-9_-]', '_', name)}", str(error), None))
+    for plugin in found:
+        plugin._optional = True
+    return found
+
+
+def _plugin(name: str, entry: PluginEntry) -> Plugin:
+    origin = origin_of(name, entry)
+    try:
+        if entry.isolated:
+            from .._proxy.isolated.proxy import isolated
+
+            plugin = isolated(
+                name, origin, entry.settings, entry.grants, entry.python, entry.start_timeout_s
+            )
+            plugin._guards += _failed(
+                name, "", source_of(**origin)
+            )._guards  # Until it has said which.
+            return plugin
+        plugin = _import_in_time(origin, entry.start_timeout_s).configure(**entry.settings)
+    except (PluginError, ValidationError) as error:
+        return _failed(name, describe(error), source_of(**origin))
+    plugin.name, plugin._start_timeout_s = name, entry.start_timeout_s
+    return plugin
+
+
+def _import_in_time(origin: dict[str, Any], timeout_s: float) -> Plugin:
+    future: concurrent.futures.Future[Plugin] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            future.set_result(import_plugin(**origin))
+        except PluginError as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        return future.result(timeout_s)
+    except TimeoutError:
+        raise PluginError(f"Importing it took more than {timeout_s:g}s.") from None
+
+
+def _failed(name: str, why: str, source: Path | None) -> Plugin:
+    """A stand-in that fails to start. It can't be asked what it guards, so its source is."""
+    plugin, guarded = Plugin(name), set()
+    files = (
+        []
+        if source is None
+        else source.parent.rglob("*.py")
+        if source.name == "__init__.py"
+        else [source]
+    )
+    for file in files:
+        with contextlib.suppress(OSError):
+            guarded.update(
+                re.findall(r"\.guard\(\s*(?:\w+\.)*(\w*)", file.read_text(errors="replace"))
+            )
+
+    @plugin.lifespan
+    async def fail() -> AsyncIterator[None]:
+        raise PluginError(why)
+        yield
+
+    async def refuse(request: Any) -> None:
+        raise Denied(f"Plugin {name!r} guards this, and is not running.")
+
+    classes = family(Request)
+    for class_name in guarded:
+        # A name that is no known request could be an alias of any.
+        for cls in [each for each in classes if each.__name__ == class_name] or [Request]:
+            plugin.guard(cls)(refuse)
+    return plugin
+
+
+def watcher(config: Config, files: Sequence[Path]) -> Plugin:
+    """Reloads a plugin when its file changes. If the new one is broken, the old one stays."""
+    plugin = Plugin("watcher")
+    entries = {name: entry for name, entry in config.plugins.items() if entry.enabled}
+    watched: dict[Path, str | None] = dict.fromkeys(files)
+    watched |= {
+        path: name
+        for name, entry in entries.items()
+        if (path := source_of(**origin_of(name, entry)))
+    }
+
+    def make(path: Path) -> Plugin:
+        if (name := watched[path]) is None:
+            return import_plugin(path)
+        if (entry := entries[name]).isolated:
+            return _plugin(name, entry)
+        new = import_plugin(**origin_of(name, entry), again=True).configure(**entry.settings)
+        new.name = name
+        return new
+
+    def stamps() -> dict[Path, int]:
+        return {path: path.stat().st_mtime_ns for path in watched if path.exists()}
+
+    async def watch(ctx: Context, seen: dict[Path, int]) -> None:
+        while True:
+            await anyio.sleep(_WATCH_S)
+            for path, stamp in (await anyio.to_thread.run_sync(stamps)).items():
+                if seen.get(path) != stamp:
+                    seen[path] = stamp
+                    try:
+                        await ctx._kernel.load(
+                            await anyio.to_thread.run_sync(make, path), replace=True
+                        )
+                        logging.getLogger("cellbus").warning("Reloaded %s.", path)
+                    except PluginError as error:
+                        logging.getLogger("cellbus").warning("Keeping the old plugin. %s", error)
+
+    @plugin.lifespan
+    async def live(ctx: Context) -> AsyncIterator[None]:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch, ctx, await anyio.to_thread.run_sync(stamps))
+            yield
+            tasks.cancel_scope.cancel()
+
+    return plugin

@@ -1,0 +1,101 @@
+"""The link between proxy and guest. Either side can ask the other, and cancel what it asked."""
+
+import itertools
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+import anyio.abc
+import attrs
+
+from cellbus.bus import decode, encode
+from cellbus.sandbox import ProtocolError
+from cellbus.sandbox._frames import Frames
+
+from ..context import error_of, failure_of
+
+_MAX_FRAME_BYTES = 64 << 20
+_MAX_OPEN = 4096
+
+
+@attrs.define
+class Link:
+    _frames: Frames
+    _answer: Callable[[dict[str, Any]], Awaitable[Any]]
+    _ids: Any = attrs.Factory(itertools.count)
+    _asked: dict[int, tuple[anyio.Event, dict[str, Any]]] = attrs.Factory(dict)
+    _serving: dict[int, anyio.CancelScope] = attrs.Factory(dict)
+    _ended: bool = False
+
+    @classmethod
+    def on(cls, sock: socket.socket, answer: Callable[[dict[str, Any]], Awaitable[Any]]) -> "Link":
+        return cls(Frames(sock, _MAX_FRAME_BYTES, spin=False), answer)
+
+    async def ask(self, **fields: Any) -> Any:
+        id, done = next(self._ids), anyio.Event()
+        _, reply = self._asked[id] = done, {}
+        try:
+            if not self._ended:
+                await self._send({"ask": id, "fields": encode(fields)})
+                await done.wait()
+        finally:
+            del self._asked[id]
+            if not done.is_set():
+                self._frames.post({"cancel": id})
+        if "value" in reply:
+            return decode(reply["value"])
+        raise error_of(reply.get("status"), str(reply.get("error", "The plugin's process ended.")))
+
+    async def _send(self, frame: dict[str, Any]) -> None:
+        if self._frames.post(frame):
+            await self._frames.flush()
+
+    async def serve(self) -> None:
+        """Until the other side goes away, or breaks the protocol. What was asked of it then fails."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                try:
+                    while (frame := await self._frames.receive()) is not None and self._take(
+                        frame, tasks
+                    ):
+                        pass
+                except ProtocolError:
+                    pass
+                self._end()
+                tasks.cancel_scope.cancel()
+        finally:
+            self._end()
+            self._frames.close()
+
+    def _end(self) -> None:
+        self._ended = True
+        for done, _ in self._asked.values():
+            done.set()
+
+    def _take(self, frame: dict[str, Any], tasks: anyio.abc.TaskGroup) -> bool:
+        match frame:
+            case {"ask": int(id), "fields": dict(fields)} if (
+                id not in self._serving and len(self._serving) < _MAX_OPEN
+            ):
+                self._serving[id] = anyio.CancelScope()
+                tasks.start_soon(self._serve_one, id, fields)
+            case {"cancel": int(id)}:
+                if id in self._serving:
+                    self._serving[id].cancel()
+            case {"reply": int(id)}:
+                if id in self._asked:
+                    self._asked[id][1].update(frame)
+                    self._asked[id][0].set()
+            case _:
+                return False
+        return True
+
+    async def _serve_one(self, id: int, fields: dict[str, Any]) -> None:
+        with self._serving[id]:
+            try:
+                reply = {"value": encode(await self._answer(decode(fields)))}
+            except (Exception, SystemExit) as error:
+                reply = failure_of(error)
+            await self._send({"reply": id, **reply})
+        del self._serving[id]

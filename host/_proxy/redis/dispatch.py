@@ -1,0 +1,207 @@
+"""The host's end: which workers there are, and getting one to take a job."""
+
+import random
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.abc
+import attrs
+
+from cellbus.bus import Signal, dumps
+from cellbus.kernel import CallFailed, LimitExceeded
+
+from ..context import answer_of
+from .channel import ReliableChannel
+from .connection import EXPIRY_S, RedisConnection, list_workers, log
+from .wire import VERSION, Announcement, Catalogue, Note, Op, RemoteSettings, new_id, pack, unpack
+
+if TYPE_CHECKING:
+    from .connection import Client
+
+_SURVEY_S, _EAGER_S = 1, 0.05
+_MAX_QUEUED, _MAX_UNREAD = 100_000, 10_000
+
+Answerer = Callable[[Any], Awaitable[Any]]
+
+
+@attrs.define(eq=False)
+class SentJob:
+    """The host's end of one job. Whoever has it must `close` it."""
+
+    id: str = attrs.Factory(new_id)
+    line: ReliableChannel | None = None
+    terms: Any = None  # What the worker said as it took the job.
+    result: Any = None  # It stays None if the worker goes away.
+    is_over: bool = False
+    news: Signal = attrs.Factory(Signal)
+    _notes: deque[tuple[Op, Any]] = attrs.Factory(deque)
+
+    def bind(self, line: ReliableChannel) -> None:
+        self.line, line.jobs[self.id] = line, self
+
+    def send(self, op: Op, data: Any = None) -> None:
+        if self.line is not None and not self.is_over:
+            self.line.post(self.id, op, data)
+
+    def deliver(self, op: Op, data: Any) -> None:
+        if op == "end":
+            self.result = data
+            self.sever()
+        elif len(self._notes) < _MAX_UNREAD:
+            self._notes.append((op, data))
+            self.news.notify()
+        else:
+            self.close()
+
+    def sever(self) -> None:
+        self.is_over = True
+        if self.line is not None:
+            self.line.jobs.pop(self.id, None)
+        self.news.notify()
+
+    def close(self) -> None:
+        self.send("stop")
+        self.sever()
+
+    async def attend(self, answer: Answerer | None = None, hear: Answerer | None = None) -> None:
+        """Until the job is over: answer what it asks, side by side, and hear its output, in order."""
+        while not (self._notes or self.is_over):
+            await self.news.wait()
+        if not self._notes:
+            return
+        scopes: dict[int, anyio.CancelScope] = {}
+
+        async def reply(answer: Answerer, id: int, question: Any) -> None:
+            with scopes[id]:
+                try:
+                    self.send("answer", [id, await answer(question)])
+                except LimitExceeded as error:
+                    self.send("answer", [id, answer_of(error)])
+            del scopes[id]
+
+        async with anyio.create_task_group() as tasks:
+            while self._notes or not self.is_over:
+                if not self._notes:
+                    await self.news.wait()
+                    continue
+                match self._notes.popleft():
+                    case "print", data if hear is not None:
+                        await hear(data)
+                    case "ask", [int(id), None]:  # The worker waits for us to catch up.
+                        self.send("answer", [id, None])
+                    case "ask", [int(id), question] if answer and not self.is_over:
+                        scopes[id] = anyio.CancelScope()
+                        tasks.start_soon(reply, answer, id, question)
+                    case "withdraw", int(id) if id in scopes:
+                        scopes[id].cancel()
+            tasks.cancel_scope.cancel()
+
+
+@attrs.define
+class Dispatcher:
+    settings: RemoteSettings
+    _on_catalogue: Callable[[str, Catalogue], None]
+    connection: RedisConnection = attrs.field(init=False)
+    _workers: list[Announcement] = attrs.Factory(list)
+    _queues: set[str] = attrs.Factory(set)  # All that were ever announced.
+    _waiting: dict[str, SentJob] = attrs.Factory(dict)
+
+    async def run(self, *, task_status: anyio.abc.TaskStatus[None]) -> None:
+        self.connection = RedisConnection(self.settings, self._on_stray, accepts_lines=True)
+        await self.connection.keep_connected(self._prepare, [self._watch], task_status=task_status)
+
+    async def _prepare(self, client: "Client") -> None:
+        await self._survey(client)
+        for ticket in self._waiting.values():  # Their entries may be gone.
+            ticket.news.notify()
+
+    async def _watch(self, client: "Client") -> None:
+        while True:
+            await anyio.sleep(_SURVEY_S if self._ready() else _EAGER_S)
+            await self._survey(client)
+
+    async def _survey(self, client: "Client") -> None:
+        workers = await list_workers(client, self.settings)
+        named = {name for each in workers if each.version == VERSION for name in each.queues}
+        for name in sorted(named - self._queues):
+            if name == "cells":
+                self._queues.add(name)
+            elif (text := await client.get(self.settings.key("catalogue", name))) is not None:
+                self._queues.add(name)
+                try:
+                    self._on_catalogue(name, unpack(Catalogue, text))
+                except ValueError as error:
+                    log.warning("A worker's handlers are left out: %a", str(error))
+        for name in {name for each in self._workers for name in each.queues} - named:
+            await client.expire(self.settings.queue(name), EXPIRY_S)  # No worker is left to.
+        self._workers = workers
+
+    def _ready(self) -> list[Announcement]:
+        return [each for each in self._workers if each.version == VERSION and not each.draining]
+
+    def _on_stray(self, line: ReliableChannel, note: Note) -> None:
+        if note[1] != "taken":
+            return
+        if (ticket := self._waiting.pop(note[0], None)) is None:
+            line.post(note[0], "stop")
+            return
+        ticket.bind(line)
+        ticket.terms = note[2]
+        ticket.news.notify()
+
+    async def wait_for_workers(self) -> None:
+        with anyio.move_on_after(self.settings.wait_s):
+            while not self._ready():
+                self._check_versions()
+                await anyio.sleep(_EAGER_S)
+            return
+        raise self._no_worker(0)
+
+    def _check_versions(self) -> None:
+        if self._workers and all(each.version != VERSION for each in self._workers):
+            raise CallFailed(
+                f"The workers at {self.settings.address} speak version {self._workers[0].version} "
+                f"of the protocol, and this host {VERSION}. Give both the same cellbus."
+            )
+
+    async def submit(self, queues: Collection[str], work: Any) -> SentJob:
+        """Wait until a worker of one of these queues has taken a job, or raise `CallFailed`.
+
+        A worker may die with the entry, or Redis lose it, so it is added again after `dead_s`.
+        """
+        ticket, settings, now = SentJob(), self.settings, anyio.current_time()
+        job = {"version": VERSION, "id": ticket.id, "host": self.connection.id, "work": work}
+        text, give_up = pack(job | {"dead_s": settings.dead_s}), now + settings.wait_s
+        self._waiting[ticket.id] = ticket
+        try:
+            while ticket.line is None:
+                able = [name for each in self._ready() for name in each.queues if name in queues]
+                if now >= give_up:
+                    raise self._no_worker(len(able))
+                if not able:
+                    self._check_versions()
+                queue = able and settings.queue(random.choice(able))
+                is_sent = queue and self.connection.post(queue, text, _MAX_QUEUED)
+                with anyio.move_on_at(
+                    min(give_up, now + (settings.dead_s if is_sent else _EAGER_S))
+                ):
+                    await ticket.news.wait()
+                now = anyio.current_time()
+        except BaseException:
+            self._waiting.pop(ticket.id, None)
+            ticket.close()
+            raise
+        return ticket
+
+    def _no_worker(self, able: int) -> CallFailed:
+        settings = self.settings
+        why = self.connection.trouble or (
+            f"All {able} that could are full or silent. Add one, or raise --capacity."
+            if able
+            else f"Start one: cellbus worker --redis URL, with the prefix {dumps(settings.prefix)}."
+        )
+        return CallFailed(
+            f"No worker at {settings.address} was free within wait_s ({settings.wait_s:g}s). {why}"
+        )

@@ -1,0 +1,66 @@
+"""A worker's end of one job."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import attrs
+
+from cellbus.kernel import LimitExceeded
+
+from ..context import failure_of
+from .channel import ReliableChannel
+from .wire import Op
+
+
+@attrs.define(eq=False)
+class TakenJob:
+    """The work runs in `scope`, which is cancelled when the host says stop, or goes away."""
+
+    id: str
+    line: ReliableChannel
+    scope: anyio.CancelScope = attrs.Factory(anyio.CancelScope)
+    on_stop: Callable[[Any], None] | None = None  # In place of cancelling.
+    _asked: dict[int, tuple[anyio.Event, list[Any]]] = attrs.Factory(dict)
+    _ids: "itertools.count[int]" = attrs.Factory(itertools.count)
+
+    def __attrs_post_init__(self) -> None:
+        self.line.jobs[self.id] = self
+
+    def send(self, op: Op, data: Any = None) -> None:
+        self.line.post(self.id, op, data)
+
+    async def ask(self, question: Any) -> Any:
+        id, answered, answers = next(self._ids), anyio.Event(), list[Any]()
+        self.send("ask", [id, question])
+        self._asked[id] = answered, answers
+        try:
+            await answered.wait()
+        finally:
+            del self._asked[id]
+            if not answers:
+                self.send("withdraw", id)
+        return answers[0]
+
+    def deliver(self, op: Op, data: Any) -> None:
+        match op, data:
+            case "answer", [int(id), answer] if id in self._asked:
+                self._asked[id][1].append(answer)
+                self._asked[id][0].set()
+            case "stop", _ if self.on_stop is not None:
+                self.on_stop(data)
+            case "stop", _:
+                self.scope.cancel()
+
+    def sever(self) -> None:
+        self.deliver("stop", None)
+
+    def end(self, result: Any) -> None:
+        """None tells the host that the worker gave it up."""
+        try:
+            self.send("end", result)
+        except LimitExceeded as error:
+            self.send("end", failure_of(error))
+        self.line.jobs.pop(self.id, None)
+        self.line.used_at = anyio.current_time()

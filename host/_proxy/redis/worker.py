@@ -1,0 +1,259 @@
+"""A remote worker: it takes jobs from the queues while it has room, for any number of hosts."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import socket
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.abc
+import attrs
+
+from cellbus.bus import Signal, decode, dumps, encode
+from cellbus.kernel import Kernel, NoHandler, Plugin, PluginError, Request, describe, open_kernel
+from cellbus.kernel._errors import sole
+from cellbus.plugins.cells._settings import CellSettings
+from cellbus.sandbox import SandboxError
+
+from ..context import ProxyContext, error_of, failure_of
+from .channel import ReliableChannel
+from .connection import BLOCK_MS, EXPIRY_S, Command, RedisConnection, hold, trim
+from .jobs import TakenJob
+from .session_host import SessionHost
+from .wire import (
+    VERSION,
+    Announcement,
+    Catalogue,
+    Handle,
+    HoldSession,
+    Job,
+    Note,
+    Offer,
+    RemoteSettings,
+    SessionJob,
+    new_id,
+)
+
+if TYPE_CHECKING:
+    from .connection import Client
+
+_GROUP, _ANNOUNCE_S, _IDLE_LINE_S, _CALLS_AT_ONCE = "workers", 1, 30, 16
+
+
+@contextlib.asynccontextmanager
+async def open_worker(
+    settings: RemoteSettings, plugins: Sequence[Plugin], cells: CellSettings | None, capacity: int
+) -> AsyncIterator["RemoteWorker"]:
+    """Leaving the block stops whatever still runs. `drain` first, to let that end."""
+    try:
+        async with open_kernel(*plugins) as kernel, anyio.create_task_group() as background:
+            session_host = None if cells is None else SessionHost(cells, background)
+            if session_host is not None:
+                await session_host.warm_up()
+            async with anyio.create_task_group() as jobs:
+                worker = RemoteWorker(settings, kernel, session_host, capacity, jobs)
+                await background.start(worker.run)
+                yield worker
+                worker.is_draining = True
+                jobs.cancel_scope.cancel()
+            await worker.connection.say_goodbye()
+            background.cancel_scope.cancel()
+    except* (PluginError, SandboxError) as group:
+        raise PluginError(describe(sole(group))) from None
+
+
+@attrs.define
+class RemoteWorker:
+    settings: RemoteSettings
+    _kernel: Kernel
+    _session_host: SessionHost | None
+    capacity: int
+    _jobs: anyio.abc.TaskGroup
+    name: str = attrs.Factory(lambda: f"{socket.gethostname()}:{os.getpid()}")
+    connection: RedisConnection = attrs.field(init=False)
+    is_draining: bool = False
+    _catalogue: str = ""
+    _classes: dict[str, type[Request[Any]]] = attrs.Factory(dict)
+    _queues: list[str] = attrs.Factory(list)
+    _lines: dict[str, ReliableChannel] = attrs.Factory(dict)  # By host.
+    _load: Counter[str] = attrs.Factory(Counter)  # By queue.
+    _last_read: dict[str, bytes] = attrs.Factory(dict)
+    _change: Signal = attrs.Factory(Signal)
+    _announce_now: Signal = attrs.Factory(Signal)
+
+    async def run(self, *, task_status: anyio.abc.TaskStatus[None]) -> None:
+        offers = tuple(
+            Offer(
+                plugin=name,
+                has_guards=bool(loaded.definition._guards),
+                type=cls.__type_name__,
+                target=target,
+                effect=route.handler.effect,
+                about=encode(route.handler.about),
+            )
+            for name, loaded in self._kernel._registry.plugins.items()
+            for (cls, target), route in loaded.routes.items()
+            if name != "kernel"
+        )
+        self._classes = {cls.__type_name__: cls for cls, _ in self._kernel._registry.routes}
+        self._catalogue = dumps(Catalogue(offers=offers).model_dump())
+        digest = hashlib.blake2s(self._catalogue.encode(), digest_size=8).hexdigest()
+        self._queues = ["cells"] * bool(self._session_host) + [digest] * bool(offers)
+        self.connection = RedisConnection(self.settings, self._on_stray, accepts_lines=False)
+        readers = [functools.partial(self._read, name) for name in self._queues]
+        await self.connection.keep_connected(
+            self._prepare, [self._keep_announcing, *readers], task_status=task_status
+        )
+
+    async def drain(self) -> None:
+        """Take no more, give idle sessions back to their hosts, and wait for the rest to end."""
+        self.is_draining = True
+        self._change.notify()
+        self._announce_now.notify()
+        if self._session_host is not None:
+            self._session_host.drain()
+        while self._load.total():
+            await self._change.wait()
+
+    async def _prepare(self, client: "Client") -> None:
+        from coredis.exceptions import StreamDuplicateConsumerGroupError
+
+        self._last_read.clear()
+        for name in self._queues:
+            with contextlib.suppress(StreamDuplicateConsumerGroupError):
+                await client.xgroup_create(self.settings.queue(name), _GROUP, "0", mkstream=True)
+        await self._announce(client)
+
+    async def _keep_announcing(self, client: "Client") -> None:
+        while True:
+            with anyio.move_on_after(min(_ANNOUNCE_S, self.settings.dead_s / 3)):
+                await self._announce_now.wait()
+            await self._announce(client)
+            for host, line in list(self._lines.items()):
+                is_idle = line.is_settled and anyio.current_time() - line.used_at > _IDLE_LINE_S
+                if line.closed or (is_idle and not line.jobs):
+                    line.close()
+                    del self._lines[host]
+
+    async def _announce(self, client: "Client") -> None:
+        settings, id = self.settings, self.connection.id
+        word = Announcement(
+            version=VERSION,
+            name=self.name,
+            capacity=self.capacity,
+            sessions=self._load["cells"],
+            calls=sum(self._load[name] for name in self._queues if name != "cells"),
+            draining=self.is_draining,
+            queues=tuple(self._queues),
+        )
+        async with client.pipeline(transaction=False) as pipeline:
+            for name in self._queues:
+                pipeline.expire(settings.queue(name), EXPIRY_S)
+                if name != "cells":
+                    pipeline.set(settings.key("catalogue", name), self._catalogue, ex=EXPIRY_S)
+            pipeline.set(
+                settings.key("worker", id), word.model_dump_json(), px=int(settings.dead_s * 1000)
+            )
+            pipeline.sadd(settings.key("workers"), [id])
+            pipeline.expire(settings.key("workers"), EXPIRY_S)
+        async with hold(client) as ask:
+            while self._last_read:
+                await trim(ask, *self._last_read.popitem())
+
+    async def _read(self, name: str, client: "Client") -> None:
+        async with hold(client) as ask:
+            while not self.is_draining:
+                if (room := self.capacity - self._load[name]) <= 0:
+                    await self._change.wait()
+                    continue
+                self._load["reading"] += 1  # A read isn't cancelled, since that could lose a job.
+                try:
+                    # Sessions are taken one by one, so that they spread evenly.
+                    await self._take(ask, name, 1 if name == "cells" else min(room, _CALLS_AT_ONCE))
+                finally:
+                    self._load["reading"] -= 1
+                    if self.is_draining:
+                        self._change.notify()
+
+    async def _take(self, ask: Command, name: str, count: int) -> None:
+        """Entries need no acknowledgement: a host that hears nothing of a job adds it again."""
+        queue, how = self.settings.queue(name), ("COUNT", count, "BLOCK", BLOCK_MS, "NOACK")
+        found = await ask(b"XREADGROUP", "GROUP", _GROUP, "any", *how, "STREAMS", queue, ">")
+        for id, fields in found[queue.encode()] if found else ():
+            self._last_read[queue] = id
+            if (job := self.connection.read(Job, queue, id, fields)) is not None:
+                self._accept(name, job)
+
+    def _accept(self, queue: str, job: Job) -> None:
+        if (line := self._lines.get(job.host)) is None or line.closed:
+            line = self._lines[job.host] = self.connection.open_line(new_id(), job.host, job.dead_s)
+        if job.id not in line.jobs:
+            work: Any = self._hold if isinstance(job.work, HoldSession) else self._handle
+            self._start(queue, TakenJob(job.id, line), work, job.work)
+
+    def _on_stray(self, line: ReliableChannel, note: Note) -> None:
+        if note[1] == "open":
+            self._start("errands", TakenJob(note[0], line), self._serve_session, note[2])
+
+    def _start(
+        self,
+        queue: str,
+        job: TakenJob,
+        work: Callable[[TakenJob, Any], Awaitable[Any]],
+        data: Any,
+    ) -> None:
+        async def do() -> None:
+            result = None
+            try:
+                with job.scope:
+                    result = await work(job, data)
+            except (Exception, SystemExit) as error:
+                result = failure_of(sole(error))
+            finally:
+                job.end(result)
+                self._load[queue] -= 1
+                self._change.notify()
+
+        if self._jobs.cancel_scope.cancel_called:
+            job.end(None)
+        else:
+            self._load[queue] += 1
+            self._jobs.start_soon(do)
+
+    async def _hold(self, job: TakenJob, work: HoldSession) -> None:
+        try:
+            if self._session_host is None:
+                raise SandboxError("This worker runs no cells.")
+            await self._session_host.hold(job, work)
+        except (SandboxError, TypeError, ValueError) as error:
+            job.send("taken", {"error": f"On {self.name}: {describe(error)}"})
+
+    async def _serve_session(self, job: TakenJob, data: Any) -> Any:
+        return self._session_host and await self._session_host.serve(
+            job, SessionJob.model_validate(data)
+        )
+
+    async def _handle(self, job: TakenJob, work: Handle) -> Any:
+        async def ask(**question: Any) -> Any:
+            answer = decode(await job.ask(encode(question)))
+            if "error" in answer and question["op"] != "call":
+                raise error_of(answer["status"], answer["error"])
+            return answer
+
+        job.send("taken")
+        cls, routes = self._classes.get(work.type), self._kernel._registry.routes
+        if cls is None or (route := routes.get((cls, work.target))) is None:
+            raise NoHandler(f"The worker {self.name} no longer has this handler.")
+        if work.needs_leave or route.handler.effect != "read":
+            await ask(op="begin")
+        plugin, where = route.plugin, (work.tags, work.run_id, work.call_id)
+        ctx = ProxyContext(ask, route.threads, plugin.definition.settings, plugin.state, *where)
+        try:
+            reply = await route.handler.hook(ctx, cls.model_validate(decode(work.request)))
+            return {"reply": encode(reply), "charges": ctx.charges}
+        except (Exception, SystemExit) as error:
+            return {**failure_of(sole(error)), "charges": ctx.charges}

@@ -1,5 +1,0 @@
-"""Cells and handlers on other machines, over Redis Streams. docs/scaling.md has the protocol.
-
-`wire`, `lines` and `station` serve both ends. A host has `dispatch`, `handlers` and `sessions`,
-and a remote worker has `worker` and `lodging`.
-"""

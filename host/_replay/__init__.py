@@ -1,0 +1,1 @@
+"""Playing a recorded run again: replay, resume, fork and export."""

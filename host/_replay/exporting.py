@@ -1,0 +1,116 @@
+"""Writing a run to one file, without its secrets. All of this blocks."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from cellbus.bus import Entry, JournalError, export_lines
+
+from .sources import Copy, Source, rewritten
+
+_MARK = "[redacted]"
+_SECRET_NAME = re.compile(
+    r"(?i)(^|[_-])(api_?key|key|token|secret|passw(or)?d|credentials?|authorization)$"
+)
+_SECRET_FIELD = re.compile(
+    r"(?i)(^|[_-])(api[_-]?key|token|secret|passw(or)?d|authorization|cookie)$"
+)
+_WELL_KNOWN = (
+    r"\bsk-[\w-]{20,}",
+    r"\b(?:gh[pousr]_|github_pat_|glpat-|hf_|xox[abprs]-)[\w-]{20,}",
+    r"\bAKIA[0-9A-Z]{16}\b",
+    r"(?<=Bearer )[\w.~+/=-]{16,}",
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*(?:-----END [A-Z ]*PRIVATE KEY-----)?",
+)
+_MIN_SECRET = 6  # A shorter one would match ordinary text.
+
+_TEST = '''\
+"""Replays a recorded run with today's script and agents, and fails where it first diverges."""
+
+from cellbus.testing import assert_replays
+
+RECORDING = {lines}
+
+
+def test_run_{id}_replays():
+    assert_replays(RECORDING, current=True)
+'''
+
+
+def write(source: Source, to: Path, format: str) -> None:
+    id = source.run.id
+    scrub = Scrubber(source.records.entries(id)).scrub
+    copy = Copy.of(rewritten(source, id, scrub=scrub), source)
+    text: Iterable[str] = export_lines(id, copy.entries, copy.blobs)
+    if format == "html":
+        from .._web.viewer import standalone_page
+
+        with copy.as_records(source.records.path) as records:
+            text = [standalone_page(records, id)]
+    elif format == "pytest":
+        lines = "".join(f"    {line.rstrip()!r},\n" for line in text)
+        text = [_TEST.format(id=id, lines=f"[\n{lines}]")]
+    try:
+        with open(
+            to, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)
+        ) as file:
+            try:
+                file.writelines(text)
+                file.flush()
+            except BaseException:
+                to.unlink()
+                raise
+    except OSError as error:
+        raise JournalError(f"Can't write {to}: {error.strerror}.") from None
+
+
+class Scrubber:
+    """Replaces each secret wherever it occurs, so that the run still replays.
+
+    Secrets are the values of this process's variables and the run's fields that are named like one,
+    and text in a well-known form.
+    """
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        found = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+        for entry in entries:
+            for text in filter(None, (entry.data, entry.detail)):
+                found.update(_named_secrets(json.loads(text)))
+        known = sorted((each for each in found if len(each) >= _MIN_SECRET), key=len, reverse=True)
+        # A summary may hold just the start of one.
+        cut = [f"{re.escape(each[:_MIN_SECRET])}\\S*…" for each in known]
+        self._secrets = re.compile("|".join([*map(re.escape, known), *cut, *_WELL_KNOWN]))
+
+    def scrub(self, data: Any) -> Any:
+        if isinstance(data, str):
+            return self._secrets.sub(_MARK, data)
+        if isinstance(data, list):
+            return [self.scrub(each) for each in data]
+        if isinstance(data, dict):
+            return {
+                self.scrub(key): each if key == "$bytes" else self.scrub(each)
+                for key, each in data.items()
+            }
+        return data
+
+
+def _named_secrets(data: Any) -> Iterator[str]:
+    if isinstance(data, str):  # As in a .env file, or an assignment in code.
+        for name, value in re.findall(
+            r"""\b([\w-]{3,60})["']? ?[=:] ?["']?([^\s"',;()]{8,})(?![\w(])""", data
+        ):
+            if _SECRET_FIELD.search(name) and not re.fullmatch(r"[A-Za-z_.\[\]]+", value):
+                yield value
+    for key, each in (
+        data.items()
+        if isinstance(data, dict)
+        else enumerate(data)
+        if isinstance(data, list)
+        else ()
+    ):
+        if isinstance(each, str) and _SECRET_FIELD.search(str(key)):
+            yield each
+        yield from _named_secrets(each)

@@ -1,0 +1,181 @@
+"""Continuation on live from a recording: what resume and fork share."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+import anyio.to_thread
+import attrs
+from pydantic import ValidationError
+
+from cellbus.bus import CallRecord, Writer, decode
+from cellbus.kernel import (
+    CallCancelled,
+    CallError,
+    CallUncertain,
+    Plugin,
+    Run,
+    Supplied,
+    describe,
+    open_kernel,
+)
+
+from .._config.settings import Config
+from .player import Outcome, Player, ReplayError, Watcher, plugins_for, watched
+from .sources import Copy, RecordedRun
+
+Decision = Literal["retry", "fail"] | Supplied
+Uncertain = Mapping[str, Decision] | Callable[[CallRecord], Awaitable[Decision | None]]
+Consent = bool | Callable[[tuple[str, ...]], Awaitable[bool]]
+
+
+@attrs.frozen
+class Continuation:
+    """A resume or a fork."""
+
+    config: Config
+    plugins: tuple[Plugin, ...]
+    inexact: Consent
+    then: Callable[[Run, Any], Awaitable[Any]] | None
+    watch: Watcher | None
+
+    async def on(
+        self,
+        id: str,
+        new: Copy | None,
+        uncertain: Uncertain,
+        at: CallRecord | None = None,
+        result: Supplied | None = None,
+        changes: dict[str, Any] | None = None,
+    ) -> Outcome:
+        if (path := self.config.journal_path) is None:
+            raise ReplayError("Continuation on live needs a journal. Name one with --journal.")
+        past = await anyio.to_thread.run_sync(_read_past, path, id, new)
+        if past.run.status == "running" and not new:
+            raise ReplayError(f"Run {id} is being run by another process.")
+        prepare = functools.partial(plugins_for, past, self.config, self.plugins, live=True)
+        async with open_kernel(*await anyio.to_thread.run_sync(prepare), journal=path) as kernel:
+            journal = kernel._bus.journal
+            assert journal is not None
+            player = Player(kernel, past)
+            recording = player.recording(live=True)
+            if not (self.then or any(part.reopened for part in recording.parts.values())):
+                raise ReplayError(f"Run {id} has nothing left to do. To go another way, fork it.")
+            decisions = {
+                p.id: await _decide(p.record, uncertain, player) for p in recording.uncertain()
+            }
+            if at is not None and result is not None:
+                decisions[at.call_id] = _checked(result, at, player)
+            if new:
+                await journal.with_writer(lambda writer: writer.adopt(id, new.entries, new.blobs))
+            if past.run.status != "running":
+                await journal.with_writer(lambda writer: writer.claim(id, past.last_seq))
+            edits = {at.call_id: changes} if at and changes else {}
+            player.begin(
+                recording,
+                live=True,
+                decisions=decisions,
+                changes=edits,
+                accept_inexact=self.inexact is True,
+            )
+            try:
+                return await self._play(player)
+            finally:
+                if not player.playback.is_live:
+                    with anyio.CancelScope(shield=True):
+                        await journal.with_writer(lambda writer: _give_up(writer, past, bool(new)))
+
+    async def _get_consent(self, notes: tuple[str, ...]) -> None:
+        if notes and not (
+            self.inexact if isinstance(self.inexact, bool) else await self.inexact(notes)
+        ):
+            raise ReplayError(f"{' '.join(notes)} To go on all the same, pass --inexact.")
+
+    async def _play(self, player: Player) -> Outcome:
+        try:
+            async with watched(player.run, self.watch):
+                await player.play()
+                if player.playback.halted:
+                    return player.outcome("diverged")
+                await self._get_consent(tuple(player.playback.inexact))
+                player.playback.go_live()
+                if self.then is None:
+                    return player.outcome("ok", await player.result())
+                try:
+                    result = await player.result()
+                except CallError:  # A conversation outlives a turn that failed or was stopped.
+                    result = None
+                return player.outcome("ok", await self.then(player.run, result))
+        except CallCancelled:
+            return player.outcome("cancelled")
+        except CallError as error:
+            return player.outcome("failed", error=str(error))
+
+
+def _read_past(path: Path, id: str, new: Copy | None) -> RecordedRun:
+    with contextlib.closing(Writer(path)) as writer:  # Opening it ends the runs of dead hosts.
+        if not new:
+            return RecordedRun.read(writer.records, writer.records.find_run(id))
+        if writer.records.runs(prefix=id):
+            raise ReplayError(
+                f"The journal has run {id} already. Resume that one, or fork the export."
+            )
+    with new.as_records(path) as records:
+        past = RecordedRun.read(records, run := records.find_run(id))
+        (status,) = records.db.execute("SELECT status FROM runs").fetchone()
+        return attrs.evolve(past, run=attrs.evolve(run, status=status))
+
+
+def _give_up(writer: Writer, past: RecordedRun, is_new: bool) -> None:
+    writer.release(past.run.id, "crashed" if is_new else past.run.status)
+    if is_new:
+        writer.delete([past.run.id])
+
+
+async def _decide(call: CallRecord, uncertain: Uncertain, player: Player) -> Decision:
+    if callable(uncertain):
+        decision = await uncertain(call)
+    else:
+        decision = next(
+            (each for id, each in uncertain.items() if id and call.call_id.startswith(id)), None
+        )
+    if isinstance(decision, Supplied):
+        return _checked(decision, call, player)
+    if decision in ("retry", "fail"):
+        return "retry" if decision == "retry" else "fail"
+    error = CallUncertain(
+        f"The {call.kind} {call.name}({call.summary}) was dispatched, and may have taken effect. Find out, "
+        f"and pass --retry {call.call_id}, --fail {call.call_id} or --supply {call.call_id} JSON."
+    )
+    error.call_id = call.call_id
+    raise error
+
+
+def _checked(result: Supplied, call: CallRecord, player: Player) -> Supplied:
+    value, cls = result.value, player.request_class(call)
+    if isinstance(value, str) and call.kind in ("model", "agent"):
+        value = {"text": value}
+    if cls is not None and cls.__traits__.reply is not None:
+        try:
+            return Supplied(cls.__traits__.reply.validate_python(value))
+        except ValidationError as error:
+            raise ReplayError(
+                f"That result doesn't fit the {call.kind} {call.name!r}. {describe(error)}"
+            ) from None
+    # A tool's reply has no declared type, so it is held to what this tool has given before.
+    alike = (
+        c for c in (call, *player.past.calls.values()) if (c.kind, c.name) == (call.kind, call.name)
+    )
+    kinds = {_kind(decode(each.reply)) for each in alike if each.reply is not None}
+    if kinds and _kind(value) not in kinds:
+        raise ReplayError(
+            f"The {call.kind} {call.name!r} gives {' or '.join(sorted(kinds))}, not {_kind(value)}."
+        )
+    return Supplied(value)
+
+
+def _kind(value: Any) -> str:
+    return "a number" if type(value) in (int, float) else f"a {type(value).__name__}"

@@ -1,0 +1,1 @@
+"""The HTTP interface, the timeline, and a viewer's orders to a run."""

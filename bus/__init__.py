@@ -1,4 +1,4 @@
-"""Events, envelopes, subscriptions and the journal.
+"""Messages and their errors, delivery, the codec and the journal.
 
 Names outside `__all__` are for the kernel and the host, and may change.
 """
@@ -6,18 +6,44 @@ Names outside `__all__` are for the kernel and the host, and may change.
 from ._blobs import Blob, RunFiles
 from ._blobs import BlobStore as BlobStore
 from ._bus import Bus as Bus
-from ._bus import Feed as Feed
 from ._codec import decode, encode
 from ._codec import digest as digest
 from ._codec import refer as refer
 from ._codec import stated as stated
+from ._errors import CallCancelled as CallCancelled
+from ._errors import CallError as CallError
+from ._errors import CallFailed as CallFailed
+from ._errors import CallStatus, JournalError
+from ._errors import CallTimeout as CallTimeout
+from ._errors import CallUncertain as CallUncertain
+from ._errors import Denied as Denied
+from ._errors import LimitExceeded as LimitExceeded
+from ._errors import NoHandler as NoHandler
+from ._errors import PluginError as PluginError
+from ._errors import RunStatus as RunStatus
+from ._errors import describe as describe
+from ._errors import error_class as error_class
+from ._errors import is_stray_cancellation as is_stray_cancellation
+from ._errors import own_error as own_error
+from ._errors import sole as sole
+from ._errors import status_of as status_of
+from ._feed import Feed as Feed
+from ._journal.calls import Body as Body
+from ._journal.calls import CallLog as CallLog
+from ._journal.calls import body_of as body_of
+from ._journal.calls import body_of_large as body_of_large
+from ._journal.copying import forked_entries as forked_entries
+from ._journal.copying import rewritten as rewritten
 from ._journal.database import Entry as Entry
-from ._journal.database import JournalError
 from ._journal.exports import export_lines as export_lines
 from ._journal.live import Journal as Journal
 from ._journal.live import as_envelope as as_envelope
+from ._journal.playing import Divergence as Divergence
+from ._journal.playing import Recorded as Recorded
+from ._journal.playing import Supplied as Supplied
 from ._journal.records import CallRecord, RunRecord, read_journal
 from ._journal.records import Records as Records
+from ._journal.records import records_of as records_of
 from ._journal.sharing import Sharer as Sharer
 from ._journal.sharing import restore as restore
 from ._journal.writer import Writer as Writer
@@ -31,7 +57,6 @@ from ._messages import RELEASE as RELEASE
 from ._messages import (
     CallFinished,
     CallStarted,
-    CallStatus,
     Envelope,
     Event,
     EventsMissed,
@@ -42,11 +67,32 @@ from ._messages import (
     SubscriberFailed,
     UnknownEvent,
 )
-from ._messages import RunStatus as RunStatus
+from ._messages import PluginFailed as PluginFailed
+from ._messages import Tags as Tags
 from ._messages import event_line as event_line
+from ._migrations import FormatTooNew, is_current, migrate
+from ._names import MessageNames as MessageNames
+from ._names import Namesakes as Namesakes
 from ._readers import BusReader as BusReader
 from ._readers import FeedReader as FeedReader
+from ._requests import Ancestor as Ancestor
+from ._requests import Effect as Effect
+from ._requests import HandlerInfo as HandlerInfo
+from ._requests import ListHandlers as ListHandlers
+from ._requests import ReadClock as ReadClock
+from ._requests import Replay as Replay
+from ._requests import Reply as Reply
+from ._requests import Request as Request
+from ._requests import copied as copied
+from ._requests import snapshot as snapshot
+from ._settings import suggestion as suggestion
+from ._settings import with_values as with_values
 from ._tables import Table
+from ._threads import CancelFlag as CancelFlag
+from ._threads import ThreadAbandoned as ThreadAbandoned
+from ._threads import Threads as Threads
+from ._threads import loop_caller as loop_caller
+from ._threads import watching as watching
 
 __all__ = [
     "Blob",
@@ -57,6 +103,7 @@ __all__ = [
     "Envelope",
     "Event",
     "EventsMissed",
+    "FormatTooNew",
     "JournalError",
     "Message",
     "RunFiles",
@@ -69,7 +116,9 @@ __all__ = [
     "UnknownEvent",
     "decode",
     "encode",
+    "is_current",
     "is_large",
     "json_pieces",
+    "migrate",
     "read_journal",
 ]

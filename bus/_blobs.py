@@ -23,7 +23,7 @@ from typing import IO
 
 import attrs
 
-from ._journal.database import JournalError
+from ._errors import JournalError
 
 PART_BYTES = 4 << 20
 Parts = Iterable[bytes | memoryview]

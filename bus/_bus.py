@@ -2,34 +2,20 @@
 
 import logging
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
 import anyio.lowlevel
-import attrs
 
+from ._feed import Feed
 from ._journal.live import Journal
 from ._mailbox import Mailbox, Signal
-from ._messages import NO_TAGS, Envelope, Event, EventsMissed, SubscriberFailed
+from ._messages import Envelope, Event, EventsMissed, SubscriberFailed
 
 # Yielding to the event loop at every operation is five times slower; never yielding would
 # starve cancellation.
 _YIELD_EVERY = 64
-_RECENT_EVENTS = 4096
-
-
-@attrs.define(eq=False)
-class Feed:
-    """The events of one run: their count, and the latest of them for readers with a cursor."""
-
-    run_id: str | None
-    tags: Mapping[str, str] = NO_TAGS
-    seq: int = 0
-    recent: deque[Envelope[Event]] = attrs.Factory(lambda: deque(maxlen=_RECENT_EVENTS))
-    grew: Signal = attrs.Factory(Signal)
-    ended: bool = False
 
 
 class Bus:

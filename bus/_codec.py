@@ -41,22 +41,44 @@ def encode(value: Any, *, sort: bool = False, keep: Keep | None = None) -> Any:
     text. Anything else raises `TypeError`. What `keep` returns for bytes of 64 KiB or more stands
     in the place of their base64.
     """
+    return _encode(value, sort, keep, _by_json if sort else _by_value)
+
+
+def encode_request(fields: Any, keep: Keep) -> Any:
+    """Its sets are in the order that `digest` gives them, so that it has that digest when decoded."""
+    return _encode(fields, False, keep, _by_json)
+
+
+def _by_json(items: list[Any]) -> list[Any]:
+    return sorted(items, key=dumps)
+
+
+def _by_value(items: list[Any]) -> list[Any]:
+    """As a worker orders a cell's set."""
+    are_numbers = all(type(item) in (int, float) for item in items)
+    return sorted(items) if are_numbers else sorted(items, key=str)
+
+
+def _encode(value: Any, sort: bool, keep: Keep | None, order: Callable[[Any], list[Any]]) -> Any:
     if type(value) in _AS_THEY_ARE:
         return value
     if isinstance(value, dict):
         if _ONLY_TEXT.issuperset(map(type, value)) and _TAGS.isdisjoint(value):
             return {
-                key: item if type(item) in _AS_THEY_ARE else encode(item, sort=sort, keep=keep)
+                key: item if type(item) in _AS_THEY_ARE else _encode(item, sort, keep, order)
                 for key, item in (sorted(value.items()) if sort else value.items())
             }
-        pairs = [[encode(key), encode(item, sort=sort, keep=keep)] for key, item in value.items()]
+        pairs = [
+            [_encode(key, False, None, order), _encode(item, sort, keep, order)]
+            for key, item in value.items()
+        ]
         return {"$dict": sorted(pairs, key=dumps) if sort else pairs}
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"$float": repr(float(value))}
     if isinstance(value, (list, tuple)):
-        return [encode(item, sort=sort, keep=keep) for item in value]
+        return [_encode(item, sort, keep, order) for item in value]
     if isinstance(value, (set, frozenset)):
-        return sorted((encode(item, sort=sort) for item in value), key=dumps)
+        return order([_encode(item, sort, None, order) for item in value])
     if isinstance(value, (bytes, bytearray)):
         if keep is not None and len(value) >= LARGE_BYTES:
             return {"$bytes": keep(bytes(value))}
@@ -65,7 +87,7 @@ def encode(value: Any, *, sort: bool = False, keep: Keep | None = None) -> Any:
         return {"$bytes": Reference(value), "file": True}
     if type(value) is Table:
         return encode(value.data, keep=keep) | {"table": value.kind, "text": value.text}
-    return encode(_simplify(value), sort=sort, keep=keep)
+    return _encode(_simplify(value), sort, keep, order)
 
 
 def _simplify(value: Any) -> Any:

@@ -1,13 +1,14 @@
 """Messages, envelopes, and the events that the bus and the journal themselves understand."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from ._codec import encode
+from ._errors import CallStatus, RunStatus
 from ._json import dumps
 
 # Each part of a run records which release wrote it, since our prompts differ between releases.
@@ -40,6 +41,38 @@ E = TypeVar("E", bound=Event, covariant=True)
 NO_TAGS: Mapping[str, str] = MappingProxyType({})
 
 
+class Tags(Mapping[str, str]):
+    """A run's tags. Each of its envelopes has them, so they also carry what plugins keep for the
+    run, which thereby lasts until its last event has been heard.
+    """
+
+    def __init__(self, tags: Mapping[str, str]) -> None:
+        self._tags = dict(tags)
+        self.states: dict[object, Any] = {}
+
+    def __getitem__(self, key: str) -> str:
+        return self._tags[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tags)
+
+    def __len__(self) -> int:
+        return len(self._tags)
+
+    def __repr__(self) -> str:
+        return repr(self._tags)
+
+    # As a mapping proxy has them.
+    def copy(self) -> dict[str, str]:
+        return dict(self._tags)
+
+    def __or__(self, other: Mapping[str, str]) -> dict[str, str]:
+        return {**self._tags, **other}
+
+    def __ror__(self, other: Mapping[str, str]) -> dict[str, str]:
+        return {**other, **self._tags}
+
+
 class Envelope(NamedTuple, Generic[E]):
     """An event, with when and where it happened."""
 
@@ -69,12 +102,6 @@ def event_line(
 ) -> str:
     fields = {"seq": seq, "time": time, "run_id": run_id, "call_id": call_id, "type": type}
     return dumps(fields | {"data": data})
-
-
-CallStatus = Literal[
-    "ok", "failed", "cancelled", "timeout", "denied", "limit", "uncertain", "no_handler"
-]
-RunStatus = Literal["ok", "failed", "cancelled", "crashed"]
 
 
 class RunStarted(Event):
@@ -133,6 +160,13 @@ class SubscriberFailed(Event):
 
     subscriber: str
     event_type: str
+    error: str
+
+
+class PluginFailed(Event):
+    """A plugin's lifespan raised after it had started. Its handlers are gone, and its guards refuse."""
+
+    plugin: str
     error: str
 
 

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 from itertools import islice
 from typing import Self
 
-from ._bus import Bus, Feed
+from ._bus import Bus
+from ._feed import Feed
 from ._journal.live import Journal
 from ._mailbox import Mailbox
 from ._messages import Envelope, Event, EventsMissed

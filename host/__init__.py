@@ -128,7 +128,7 @@ if TYPE_CHECKING:
     )
 
     from ._config.loading import open_host
-    from ._config.settings import ConfigError
+    from ._config.model import ConfigError
 
 else:
 
@@ -140,7 +140,7 @@ else:
                 ".bus",
                 ".kernel",
                 ".plugins.contracts",
-                "._config.settings",
+                "._config.model",
                 "._config.loading",
             ):
                 module = importlib.import_module(home, __name__)

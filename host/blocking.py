@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 def _refuse_on_a_loop(instead: str) -> None:
     trio = sys.modules.get("trio")
-    if asyncio._get_running_loop() or (trio and trio.lowlevel.in_trio_run()):
+    in_asyncio = False
+    with contextlib.suppress(RuntimeError):
+        in_asyncio = asyncio.get_running_loop() is not None
+    if in_asyncio or (trio and trio.lowlevel.in_trio_run()):
         raise RuntimeError(
             "cellbus.blocking would block the event loop that is running in this thread. "
             f"Open the kernel with `async with cellbus.open_kernel(...)`, and write `{instead}`."

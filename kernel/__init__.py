@@ -1,26 +1,34 @@
 """Plugins' lifetimes, runs and the door."""
 
-from ._context import Ancestor, Context
-from ._core import HandlerInfo, ListHandlers, ReadClock
-from ._errors import (
+from cellbus.bus import (
+    Ancestor,
     CallCancelled,
     CallError,
     CallFailed,
     CallTimeout,
     CallUncertain,
+    CancelFlag,
     Denied,
+    Divergence,
+    Effect,
+    HandlerInfo,
     LimitExceeded,
+    ListHandlers,
     NoHandler,
     PluginError,
+    PluginFailed,
+    ReadClock,
+    Recorded,
+    Request,
+    Supplied,
+    ThreadAbandoned,
     describe,
 )
+
+from ._context import Context
 from ._kernel import Kernel, open_kernel
-from ._lifetimes import PluginFailed
-from ._playback import Divergence, Recorded, Supplied
 from ._plugin import Plugin, is_context
-from ._request import Effect, Request
 from ._run import CallHandle, Run
-from ._threads import CancelFlag, ThreadAbandoned
 
 __all__ = [
     "Ancestor",

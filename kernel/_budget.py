@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from ._errors import LimitExceeded
+from cellbus.bus import LimitExceeded
 
 
 def checked(amounts: Mapping[str, float]) -> dict[str, float]:

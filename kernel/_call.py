@@ -4,19 +4,22 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import anyio
 import attrs
 
+from cellbus.bus import (
+    CallCancelled,
+    CallError,
+    CallFinished,
+    CallStarted,
+    CallTimeout,
+    Recorded,
+    Request,
+)
+
 from ._budget import Budget
-from ._errors import CallError
-from ._request import Request
-
-if TYPE_CHECKING:
-    from ._playback import Recorded
-    from ._registry import Route
-
 
 # A request, its reply or its error, and the kinds of the calls from it up to the one that watches.
 Watcher = Callable[[Request[Any], Any, CallError | None, tuple[str, ...]], object]
@@ -32,14 +35,7 @@ class Node:
     children_waiting: int = attrs.field(default=0, init=False)
     guarding: bool = attrs.field(default=False, init=False)  # Its guards are being asked.
     watchers: tuple[tuple["Call", Watcher], ...] = attrs.field(default=(), init=False)
-    _seen: dict[str, int] = attrs.field(factory=dict, init=False)
-
-    def name_child(self, digest: str) -> tuple[str, int]:
-        """A call is known by its parent, its request, and its place among the equal ones."""
-        count = self._seen[digest] = self._seen.get(digest, 0) + 1
-        return hashlib.blake2s(
-            f"{self.id}{digest}{count}".encode(), digest_size=8
-        ).hexdigest(), count
+    seen: dict[str, int] = attrs.field(factory=dict, init=False)  # Its children, counted by key.
 
     def review_waiting(self) -> None:
         pass
@@ -49,49 +45,126 @@ class Node:
 class Call(Node):
     parent: Node
     request: Request[Any]
+    key: str
+    count: int
     target: str | None
     kind: str
     name: str
-    background: bool
     began: float
     scope: anyio.CancelScope
-    route: "Route | None" = None
-    detail: dict[str, Any] | None = None  # For the journal, until it is announced.
-    recorded: "Recorded | None" = None
-    changes: dict[str, Any] | None = None
-    cost: Mapping[str, float] | None = None
-    scripted: bool = False  # Only the recording stops it, at the point where it really stopped.
-    stopped_by: str | None = None
+    by_guard: bool
+    timeout_s: float | None = None
+    own_budget: Mapping[str, float] | None = None
+    background: bool = False  # It has a task of its own, and may outlive its parent.
+    recorded: Recorded | None = None
+    ignores_cancel: bool = False  # Only a recording stops it, at the point where it really stopped.
     epoch: int = 0
-    cancel_reason: str | None = None
-    partial: Any = None
-    encoded_reply: Any = None  # Of a large one, for the journal.
+    cost: Mapping[str, float] | None = None
     charges: dict[str, float] | None = None
-    durable: bool = False
+    cancel_reason: str | None = None
+    stopped_by: Literal["self", "caller"] | None = None
+    partial: Any = None
+    reply: Any = None
+    error: CallError | None = None
     finished: bool = False
     busy: int = 0
     waiting: bool = False  # For a person, and for nothing else.
     clocks: dict[anyio.CancelScope, float] = attrs.Factory(dict)  # While paused, the time left.
 
+    @classmethod
+    def below(
+        cls, parent: Node, request: Request[Any], digest: str, budgets: Any, backend: Any
+    ) -> "Call":
+        """A call is known by its parent, its request, and its place among the equal ones there.
+
+        Replay skips guards. Their calls are counted apart, or the calls after them would change ids.
+        """
+        key, traits = f"guard {digest}" if parent.guarding else digest, request.__traits__
+        count = parent.seen[key] = parent.seen.get(key, 0) + 1
+        id = hashlib.blake2s(f"{parent.id}{key}{count}".encode(), digest_size=8).hexdigest()
+        target = getattr(request, traits.target) if traits.target else None
+        name = type(request).__name__ if target is None else str(target)
+        names = target, traits.kind or "request", name
+        now, scope = backend.current_time(), backend.create_cancel_scope()
+        return cls(id, budgets, parent, request, key, count, *names, now, scope, parent.guarding)
+
     @property
     def parent_id(self) -> str | None:
         return self.parent.id if isinstance(self.parent, Call) else None
 
+    def start_event(self) -> CallStarted:
+        names: dict[str, Any] = {"parent_id": self.parent_id, "kind": self.kind, "name": self.name}
+        return CallStarted(call_id=self.id, summary=self.request.call_summary(), **names)
+
+    def end_event(self, now: float) -> CallFinished:
+        return CallFinished(
+            call_id=self.id,
+            parent_id=self.parent_id,
+            kind=self.kind,
+            name=self.name,
+            status="ok" if self.error is None else self.error.status,
+            elapsed_s=now - self.began,
+            error=None if self.error is None else str(self.error),
+            charges=self.charges,
+        )
+
+    def join_tree(self) -> None:
+        self.watchers = self.parent.watchers
+        self.parent.children.add(self)
+        if self.timeout_s is not None:
+            self.start_clock(self.scope, self.timeout_s)
+        if self.request.__traits__.asks_person:
+            self.review_waiting()
+        elif self.parent.children_waiting:
+            self.parent.review_waiting()
+
+    def leave_tree(self) -> None:
+        self.finished = True
+        self.parent.children.remove(self)
+        if self.waiting:
+            self.review_waiting()
+        elif self.parent.children_waiting:
+            self.parent.review_waiting()
+        for child in self.children:
+            if not child.background:  # It was made from a thread, which no cancel scope reaches.
+                child.cancel("Its caller stopped.")
+
+    def pay(self, cost: Mapping[str, float], is_new: bool) -> None:
+        """Every budget is checked before any is charged. A recording charges for a rerun call."""
+        if is_new and cost:
+            for budget in self.budgets:
+                budget.check(cost)
+            for budget in self.budgets:
+                budget.charge(cost)
+        self.cost = cost
+
     def cancel(self, reason: str) -> None:
-        if self.scripted:
+        if self.ignores_cancel:
             return
         if self.cancel_reason is None and not self.scope.cancel_called:
             self.cancel_reason = reason
         self.scope.cancel()
 
-    def tell_watchers(self, reply: Any, error: CallError | None) -> None:
+    def why_stopped(self) -> CallError:
+        if self.cancel_reason is not None:
+            return CallCancelled(self.cancel_reason)
+        return CallTimeout(f"The {self.kind} {self.name!r} timed out after {self.timeout_s:g}s.")
+
+    def take_result(self) -> Any:
+        """It keeps neither, since children that outlive it keep it."""
+        reply, error, self.reply, self.error = self.reply, self.error, None, None
+        if error is not None:
+            raise error
+        return reply
+
+    def tell_watchers(self) -> None:
         for top, watcher in self.watchers:
             kinds, call = [], self
             while call is not top and isinstance(call.parent, Call):
                 call = call.parent
                 kinds.append(call.kind)
             try:
-                watcher(self.request, reply, error, tuple(kinds))
+                watcher(self.request, None if self.error else self.reply, self.error, tuple(kinds))
             except Exception:
                 logging.getLogger("cellbus").exception("A watcher of calls failed.")
 
@@ -101,8 +174,9 @@ class Call(Node):
             scope.deadline = anyio.current_time() + seconds
 
     def time_left(self, scope: anyio.CancelScope) -> float:
-        paused = scope.deadline == math.inf
-        return max(self.clocks[scope] if paused else scope.deadline - anyio.current_time(), 0)
+        if scope.deadline == math.inf:  # It is paused.
+            return max(self.clocks.get(scope, 0), 0)
+        return max(scope.deadline - anyio.current_time(), 0)
 
     def review_waiting(self) -> None:
         """Pause or resume this call's deadlines, and its ancestors', as the tree now stands."""

@@ -3,41 +3,32 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import anyio.from_thread
 import attrs
 
-from cellbus.bus import Envelope, Event, Feed, RunFiles
+from cellbus.bus import (
+    Ancestor,
+    CancelFlag,
+    Effect,
+    Envelope,
+    Event,
+    Recorded,
+    Reply,
+    Request,
+    RunFiles,
+    Tags,
+)
 
 from ._budget import checked
 from ._call import Call, Watcher
-from ._request import Effect, Reply, Request, snapshot
-from ._threads import CancelFlag
-
-if TYPE_CHECKING:
-    from ._kernel import Kernel
-    from ._playback import Recorded
-    from ._plugin import Plugin
-    from ._registry import Loaded
-    from ._run import CallHandle, Run
+from ._plugin import Plugin
+from ._registry import Loaded, Route
+from ._run import CallHandle, Run, Runs, logging_failure
 
 T = TypeVar("T")
-
-
-@attrs.frozen
-class Ancestor:
-    """A call above this one."""
-
-    call_id: str
-    kind: str
-    name: str
-    _request: Request[Any]
-
-    @property
-    def request(self) -> Request[Any]:
-        return snapshot(self._request)
 
 
 @attrs.define(eq=False, repr=False)
@@ -50,16 +41,17 @@ class Context:
 
     __is_cellbus_context__ = True
 
-    _kernel: "Kernel"
-    _plugin: "Loaded"
-    _run: "Run | None" = None
+    _runs: Runs
+    _plugin: Loaded
+    _run: Run | None = None
     _call: Call | None = None
+    _route: Route | None = None
     _heard: Envelope[Event] | None = None
 
     @property
     def settings(self) -> Any:
         """The plugin's validated settings."""
-        return self._plugin.definition.settings
+        return self._plugin.plugin.settings
 
     @property
     def state(self) -> Any:
@@ -68,7 +60,7 @@ class Context:
 
     def state_of(self, name: str) -> Any:
         """What another plugin's lifespan yielded, or None if it isn't loaded. See `needs`."""
-        other = self._kernel._registry.plugins.get(name)
+        other = self._runs.runtime.registry.plugins.get(name)
         return None if other is None else other.state
 
     @property
@@ -86,13 +78,13 @@ class Context:
     @property
     def journal(self) -> Path | None:
         """The kernel's journal, so that a plugin can keep it out of what it grants."""
-        journal = self._kernel._bus.journal
+        journal = self._runs.runtime.bus.journal
         return None if journal is None else journal.path
 
     @property
     def files(self) -> RunFiles:
         """Where to put large bytes for a reply, and what is kept with the run."""
-        journal = self._kernel._bus.journal
+        journal = self._runs.runtime.bus.journal
         return RunFiles(None if journal is None else journal.blobs, self.run_id)
 
     @property
@@ -105,7 +97,7 @@ class Context:
         return self._current.id
 
     @property
-    def recorded(self) -> "Recorded | None":
+    def recorded(self) -> Recorded | None:
         """In a rerun handler, the recorded call that this one repeats, if it does."""
         return self._current.recorded
 
@@ -117,8 +109,7 @@ class Context:
     @property
     def effect(self) -> Effect:
         """The effect that this call's handler declared."""
-        assert self._current.route is not None
-        return self._current.route.handler.effect
+        return self._current_route.handler.effect
 
     @property
     def ancestry(self) -> tuple[Ancestor, ...]:
@@ -144,9 +135,8 @@ class Context:
         left: dict[str, float] = {}
         for budget in self._current.budgets:
             for meter, limit in budget.limits.items():
-                left[meter] = min(
-                    left.get(meter, limit), max(limit - budget.spent.get(meter, 0), 0)
-                )
+                unspent = max(limit - budget.spent.get(meter, 0), 0)
+                left[meter] = min(left.get(meter, limit), unspent)
         return left
 
     def time_left(self, scope: anyio.CancelScope) -> float:
@@ -159,6 +149,11 @@ class Context:
             raise RuntimeError("Only a handler or a guard has a current call.")
         return self._call
 
+    @property
+    def _current_route(self) -> Route:
+        assert self._current and self._route is not None
+        return self._route
+
     async def call(
         self,
         request: Request[Reply],
@@ -169,8 +164,8 @@ class Context:
     ) -> Reply:
         """Make a call below this one, in the current task. See `Run.call`."""
         if self._call is None or self._run is None:
-            return await self._kernel.call(
-                request, cancel=cancel, timeout_s=timeout_s, budget=budget, tags=self.tags
+            return await self._runs.call(
+                request, self.tags, budget, cancel=cancel, timeout_s=timeout_s
             )
         reply: Reply = await self._run._door.call(self._call, request, cancel, timeout_s, budget)
         return reply
@@ -182,22 +177,20 @@ class Context:
         cancel: CancelFlag | None = None,
         timeout_s: float | None = None,
         budget: Mapping[str, float] | None = None,
-    ) -> "CallHandle[Reply]":
+    ) -> CallHandle[Reply]:
         """Start a call below this one. The run owns it, so it may outlive this call."""
         if self._call is None or self._run is None:
-            run = self._kernel._new_run(self.tags, None)
-            return run._start(run._door.root, request, cancel, timeout_s, budget, last=True)
-        return self._run._start(self._call, request, cancel, timeout_s, budget)
+            how = {"cancel": cancel, "timeout_s": timeout_s, "budget": budget}
+            return self._runs.start_call(request, self.tags, **how)
+        call = self._run._door.admit(self._call, request, timeout_s, budget)
+        return self._run._start(call, cancel)
 
     async def publish(self, event: Event) -> None:
         """Publish an event in this run and call, or outside any once the run has ended."""
-        if self._run is None or not self._run._door.silent:
-            await self._kernel._bus.publish(event, *self._place())
-
-    def _place(self) -> tuple[Feed | None, str | None]:
-        if self._run is None or self._run._door.feed.ended:
-            return None, None
-        return self._run._door.feed, None if self._call is None else self._call.id
+        if self._run is None or self._run._feed.ended:
+            await self._runs.runtime.bus.publish(event)
+        else:
+            await self._run._door.recorder.publish(event, self._call.id if self._call else None)
 
     def charge(self, amounts: Mapping[str, float] | None = None, /, **meters: float) -> None:
         """Charge what is known only afterwards, such as ``tokens=812``, to every budget above.
@@ -224,41 +217,48 @@ class Context:
 
     def open_run(
         self, *, tags: Mapping[str, str] | None = None, budget: Mapping[str, float] | None = None
-    ) -> contextlib.AbstractAsyncContextManager["Run"]:
+    ) -> contextlib.AbstractAsyncContextManager[Run]:
         """For a lifespan or a subscriber that has work of its own. See `Kernel.open_run`."""
         if self._call is not None:
             raise RuntimeError("A call's work stays in its own run. Use ctx.call or ctx.start.")
-        return self._kernel.open_run(tags=tags, budget=budget)
+        return self._runs.opened(tags, budget)
 
-    def adopt(self, plugin: "Plugin") -> None:
+    def adopt(self, plugin: Plugin) -> None:
         """Take another plugin's handlers and guards in place of this one's own, in one step.
 
         It is for a plugin that learns what it offers only once it runs. Before its lifespan has
         yielded, it takes the subscribers too. A target that another plugin has stays with that one.
         """
-        self._kernel._lifetimes.adopt(self._plugin, plugin)
+        self._runs.runtime.registry.adopt(self._plugin, plugin._definition)
 
     def for_run(self, make: Callable[[], T]) -> T:
-        """This plugin's own state for this run: what `make` returned when it was first asked for."""
-        if self._run is None:
+        """This plugin's own state for this run: what `make` returned when it was first asked for.
+
+        A subscriber has it for each of the run's events, also once the run has ended.
+        """
+        if not isinstance(tags := self.tags, Tags):
             raise RuntimeError("This context belongs to no run.")
-        key, states = (self._plugin, make), self._run._states
+        key, states = (self._plugin, make), tags.states
         if key not in states:
             states[key] = make()
         state: T = states[key]
         return state
 
     def on_run_close(self, clean_up: Callable[[], Awaitable[object]]) -> None:
-        """Have this awaited when the run closes, after its calls have ended."""
-        if self._run is None:
+        """Have this awaited when the run closes, after its calls have ended; or soon, if it has."""
+        if self.run_id is None:
             raise RuntimeError("This context belongs to no run.")
-        self._run._clean_ups.append(clean_up)
+        if self._run is None or self._run._feed.ended:
+            self._runs.runtime.tasks.start_soon(logging_failure, clean_up, self.run_id)
+        else:
+            self._run._clean_ups.append(clean_up)
 
     def move_on_after(self, seconds: float) -> anyio.CancelScope:
         """Like anyio's, but it pauses as a deadline does, while the call waits for a person."""
-        scope = self._kernel._backend.create_cancel_scope()
+        scope: Any = self._runs.runtime.new_clock()
+        scope.clocks = self._current.clocks
         self._current.start_clock(scope, seconds)
-        return scope
+        return scope  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -277,11 +277,14 @@ class Context:
 
         Cancelling returns at once, and abandons the thread: see `ThreadAbandoned`.
         """
-        assert self._current.route is not None
-        return await self._current.route.threads.run(
-            function, lambda event: self._kernel._bus.post(event, *self._place())
-        )
+
+        def report(event: Event) -> None:
+            is_open = self._run is not None and not self._run._feed.ended
+            place = (self._run._feed, self.call_id) if self._run and is_open else ()
+            self._runs.runtime.bus.post(event, *place)
+
+        return await self._current_route.threads.run(function, report)
 
     def from_thread(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
         """From another thread, run ``await method(*arguments)`` on the loop, and wait for it."""
-        return anyio.from_thread.run(method, *arguments, token=self._kernel._token)
+        return anyio.from_thread.run(method, *arguments, token=self._runs.runtime.token)

@@ -1,31 +1,11 @@
 """The two things that the kernel itself answers. They are calls, so that they are recorded."""
 
 from datetime import UTC, datetime
-from typing import Any
 
-from cellbus.bus import Message
+from cellbus.bus import HandlerInfo, ListHandlers, ReadClock, copied
 
 from ._plugin import Plugin
 from ._registry import Registry
-from ._request import Effect, Request, copied
-
-
-class ReadClock(Request[datetime], kind="clock", cost={}):
-    """Ask for the time, in UTC."""
-
-
-class HandlerInfo(Message):
-    kind: str
-    target: str | None
-    plugin: str
-    effect: Effect
-    about: dict[str, Any]
-
-
-class ListHandlers(Request[tuple[HandlerInfo, ...]], kind="catalogue", cost={}):
-    """Ask who answers requests of one kind, such as "tool", or of any. The reply is sorted by target."""
-
-    kind: str | None = None
 
 
 def core(registry: Registry) -> Plugin:
@@ -41,7 +21,7 @@ def core(registry: Registry) -> Plugin:
             HandlerInfo(
                 kind=kind,
                 target=target,
-                plugin=route.plugin.definition.name,
+                plugin=route.plugin.name,
                 effect=route.handler.effect,
                 about=copied(dict(route.handler.about)),
             )

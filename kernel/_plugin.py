@@ -2,19 +2,15 @@
 
 import contextlib
 import copy
-import difflib
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, get_args
 
 import attrs
-from pydantic import BaseModel, PydanticUserError, ValidationError
+from pydantic import BaseModel, PydanticUserError
 
-from cellbus.bus import Event
-
-from ._errors import PluginError, describe
-from ._request import Effect, Replay, Request
+from cellbus.bus import Effect, Event, PluginError, Replay, Request, with_values
 
 F = TypeVar("F", bound=Callable[..., Any])
 AsyncF = TypeVar("AsyncF", bound=Callable[..., Awaitable[Any]])
@@ -62,6 +58,17 @@ class Subscriber:
 Address = tuple[type[Request[Any]], str | None]
 
 
+@attrs.define
+class Definition:
+    """All that has been registered with a plugin."""
+
+    start_timeout_s: float
+    handlers: dict[Address, Handler] = attrs.field(factory=dict, converter=dict)
+    guards: list[Guard] = attrs.field(factory=list, converter=list)
+    subscribers: list[Subscriber] = attrs.field(factory=list, converter=list)
+    lifespan: Hook | None = None
+
+
 class Plugin:
     """A named set of subscribers, handlers and guards, with an optional lifespan.
 
@@ -79,18 +86,12 @@ class Plugin:
         start_timeout_s: float = 30,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
-            raise PluginError(
-                f"A plugin's name has letters, digits, '_', '.' or '-': not {name!r}."
-            )
+            allowed = "letters, digits, '_', '.' or '-'"
+            raise PluginError(f"A plugin's name has {allowed}: not {name!r}.")
         self.name = name
         self.needs = (needs,) if isinstance(needs, str) else tuple(needs)
         self.settings = settings
-        self._start_timeout_s = start_timeout_s
-        self._handlers: dict[Address, Handler] = {}
-        self._guards: list[Guard] = []
-        self._subscribers: list[Subscriber] = []
-        self._optional = False  # Whether a kernel may open without it.
-        self._lifespan: Hook | None = None
+        self._definition = Definition(start_timeout_s)
 
     def __repr__(self) -> str:
         return f"<Plugin {self.name!r}>"
@@ -98,29 +99,8 @@ class Plugin:
     def configure(self, /, **values: Any) -> Self:
         """Return a copy with these settings, validated, over the ones that it has."""
         clone = copy.copy(self)
-        clone._handlers, clone._guards = dict(self._handlers), list(self._guards)
-        clone._subscribers = list(self._subscribers)
-        model = type(self.settings) if isinstance(self.settings, BaseModel) else self.settings
-        known = sorted(model.model_fields) if model else []
-        for key in values:
-            if key not in known:
-                near = difflib.get_close_matches(key, known, 1)
-                hint = (
-                    f"Did you mean {near[0]!r}?"
-                    if near
-                    else f"It has: {', '.join(known) or 'none'}."
-                )
-                raise PluginError(f"Plugin {self.name!r} has no setting {key!r}. {hint}")
-        if model is not None:
-            current = (
-                {k: v for k, v in self.settings if k in known}
-                if isinstance(self.settings, BaseModel)
-                else {}
-            )
-            try:
-                clone.settings = model.model_validate(current | values, by_name=True)
-            except ValidationError as error:
-                raise PluginError(f"Bad settings for {self.name!r}. {describe(error)}") from None
+        clone._definition = attrs.evolve(self._definition)  # Its converters copy what it holds.
+        clone.settings = with_values(self.settings, values, self.name)
         return clone
 
     def subscribe(
@@ -136,7 +116,8 @@ class Plugin:
             raise PluginError(f"{self.name}: capacity must be positive, and stall_s not negative.")
 
         def register(function: AsyncF) -> AsyncF:
-            self._subscribers.append(Subscriber(self._hook(function), types, capacity, stall_s))
+            subscriber = Subscriber(self._hook(function), types, capacity, stall_s)
+            self._definition.subscribers.append(subscriber)
             return function
 
         return register
@@ -168,12 +149,11 @@ class Plugin:
                     f"{get_args(Replay)}, not {effect!r} and {replay!r}."
                 )
             _check_address(hook, request_type, target)
-            if (other := self._handlers.get((request_type, target))) is not None:
+            if (other := self._definition.handlers.get((request_type, target))) is not None:
                 raise clash((request_type, target), other.hook, hook)
-            handler = Handler(
-                hook, effect, replay, {} if about is None else about, preview, max_threads
-            )
-            self._handlers[request_type, target] = handler
+            details = {} if about is None else about
+            handler = Handler(hook, effect, replay, details, preview, max_threads)
+            self._definition.handlers[request_type, target] = handler
             return function
 
         return register
@@ -191,7 +171,7 @@ class Plugin:
             hook = self._hook(function)
             if target is not None:
                 _check_address(hook, request_type, target)
-            self._guards.append(Guard(hook, request_type, target))
+            self._definition.guards.append(Guard(hook, request_type, target))
             return function
 
         return register
@@ -203,13 +183,14 @@ class Plugin:
         """
         if not inspect.isasyncgenfunction(inspect.unwrap(function)):
             raise PluginError(f"{self._label(function)} must be `async def`, and yield once.")
-        if self._lifespan is not None:
+        if self._definition.lifespan is not None:
             raise PluginError(
-                f"{self._lifespan.name} and {self._label(function)} are both lifespans."
+                f"{self._definition.lifespan.name} and {self._label(function)} are both lifespans."
             )
         bare = inspect.isasyncgenfunction(function)
         manager = contextlib.asynccontextmanager(function) if bare else function
-        self._lifespan = Hook(self._label(function), manager, self._context_parameter(function, 0))
+        parameter = self._context_parameter(function, 0)
+        self._definition.lifespan = Hook(self._label(function), manager, parameter)
         return function
 
     def _label(self, function: object) -> str:
@@ -247,7 +228,9 @@ def is_context(parameter: inspect.Parameter) -> bool:
     if annotation is parameter.empty:
         return parameter.name in ("ctx", "context")
     if isinstance(annotation, str):
-        return annotation.strip("'\"") in ("Context", "cellbus.Context")
+        # It can't be looked up, since the module may have imported it only for type checkers.
+        names_it = re.fullmatch(r"([\w.]+\.)?Context", annotation.strip("'\""))
+        return bool(names_it) or parameter.name == "ctx"
     return getattr(annotation, "__is_cellbus_context__", False) is True
 
 

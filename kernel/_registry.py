@@ -1,8 +1,6 @@
 """Which plugins are loaded, and which function answers or guards what. None of this waits."""
 
 import contextlib
-import difflib
-import graphlib
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -10,20 +8,26 @@ from typing import Any
 import anyio
 import attrs
 
-from cellbus.bus import Mailbox, Signal, encode
+from cellbus.bus import (
+    Mailbox,
+    NoHandler,
+    PluginError,
+    Request,
+    Signal,
+    Threads,
+    encode,
+    suggestion,
+)
 
 from ._call import Call
-from ._errors import NoHandler, PluginError
-from ._plugin import Address, Guard, Handler, Plugin, clash
-from ._request import Request
-from ._threads import Threads
+from ._plugin import Address, Definition, Guard, Handler, Plugin, clash
 
 
 @attrs.define(eq=False)
 class Loaded:
     """One plugin's life in one kernel."""
 
-    definition: Plugin
+    plugin: Plugin
     state: Any = None
     trouble: str | None = None  # Why its guards can't decide just now.
     failure: BaseException | None = None
@@ -38,10 +42,22 @@ class Loaded:
     stopping: anyio.Event = attrs.Factory(anyio.Event)
     stopped: anyio.Event = attrs.Factory(anyio.Event)
 
+    @property
+    def name(self) -> str:
+        return self.plugin.name
+
+    @property
+    def definition(self) -> Definition:
+        return self.plugin._definition
+
+    def stand_in(self, address: Address, handler: Handler, for_plugin: str) -> None:
+        """Answer in that plugin's place, or if no other does, from the next `rebuild` on."""
+        self.stand_ins[address] = for_plugin, Route(self, handler, Threads(handler.hook.name, 1))
+
     def make_routes(self) -> None:
         self.routes = {
             address: Route(self, handler, Threads(handler.hook.name, handler.max_threads))
-            for address, handler in self.definition._handlers.items()
+            for address, handler in self.definition.handlers.items()
         }
 
     def hold(self, call: Call) -> None:
@@ -56,7 +72,7 @@ class Loaded:
         """Stop its calls, and tell its task to wind up."""
         self.trouble = trouble
         for call in self.calls:
-            call.cancel(f"The plugin {self.definition.name!r} {trouble}.")
+            call.cancel(f"The plugin {self.name!r} {trouble}.")
         self.stopping.set()
 
 
@@ -72,10 +88,11 @@ class Registry:
     plugins: dict[str, Loaded] = attrs.Factory(dict)
     routes: dict[Address, Route] = attrs.Factory(dict)
     guards: tuple[tuple[Loaded, Guard], ...] = ()
+    starting: dict[str, Loaded] = attrs.Factory(dict)
 
     def check(self, plugin: Plugin) -> None:
         """Raise unless this plugin fits beside the others, in place of any of its name."""
-        others = [each.definition for each in self.plugins.values() if each.failure is None]
+        others = [each.plugin for each in self.plugins.values() if each.failure is None]
         in_order([*(other for other in others if other.name != plugin.name), plugin], plugin)
 
     def unclaimed(self, name: str, handlers: dict[Address, Handler]) -> dict[Address, Handler]:
@@ -83,17 +100,20 @@ class Registry:
         free = dict(handlers)
         for address in handlers.keys() & self.routes.keys():
             holder = self.routes[address].plugin
-            if (winner := holder.definition.name) != name and address not in holder.stand_ins:
+            if (winner := holder.name) != name and address not in holder.stand_ins:
                 what = address[1] or address[0].__name__
                 message = "Plugins %r and %r both have %a. The first wins."
                 logging.getLogger("cellbus").warning(message, winner, name, what)
                 del free[address]
         return free
 
-    def check_unneeded(self, name: str) -> None:
-        users = [other for other, each in self.plugins.items() if name in each.definition.needs]
-        if users:
-            raise PluginError(f"{', '.join(map(repr, users))} needs {name!r}. Unload that first.")
+    def adopt(self, loaded: Loaded, other: Definition) -> None:
+        own = loaded.definition
+        own.handlers, own.guards = self.unclaimed(loaded.name, other.handlers), other.guards
+        if not loaded.started.is_set():
+            own.subscribers = other.subscribers
+        loaded.make_routes()
+        self.rebuild()
 
     def rebuild(self) -> None:
         """A plugin that crashed loses its handlers and keeps its guards, which then refuse."""
@@ -102,21 +122,21 @@ class Registry:
         self.routes = {key: route for each in working for key, route in each.routes.items()}
         for key, (name, route) in (item for each in working for item in each.stand_ins.items()):
             own = self.routes.setdefault(key, route)
-            if own.plugin.definition.name == name and own.handler.replay == "recorded":
+            if own.plugin.name == name and own.handler.replay == "recorded":
                 handler = attrs.evolve(own.handler, hook=route.handler.hook)
                 self.routes[key] = attrs.evolve(route, handler=handler)
-        self.guards = tuple((each, guard) for each in loaded for guard in each.definition._guards)
+        self.guards = tuple((each, guard) for each in loaded for guard in each.definition.guards)
 
     def inputs(self) -> dict[str, Any]:
         """For the journal: each plugin's name and, if it has a handler that replay runs, its settings."""
 
         def settings(plugin: Plugin) -> Any:
             with contextlib.suppress(TypeError):
-                if any(each.replay == "rerun" for each in plugin._handlers.values()):
+                if any(each.replay == "rerun" for each in plugin._definition.handlers.values()):
                     return encode(plugin.settings)
             return None
 
-        return {name: settings(each.definition) for name, each in self.plugins.items()}
+        return {name: settings(each.plugin) for name, each in self.plugins.items()}
 
     def find(self, request: Request[Any], target: str | None) -> Route | None:
         return self.routes.get((type(request), target)) or self.routes.get((type(request), None))
@@ -131,8 +151,7 @@ class Registry:
         if target is None:
             raise NoHandler(f"No loaded plugin handles {cls.__name__}.")
         known = sorted(str(name) for kind, name in self.routes if kind is cls)
-        near = difflib.get_close_matches(str(target)[:200], known, 1)
-        hint = f" Did you mean {near[0]!r}?" if near else ""
+        hint = suggestion(target, known)
         listed = ", ".join(known[:30]) + (", ..." if len(known) > 30 else "")
         kind = request.__traits__.kind or f"{cls.__name__} handler"
         raise NoHandler(f"No {kind} named {target!r}.{hint} There are: {listed or 'none'}.")
@@ -152,26 +171,24 @@ def in_order(plugins: Iterable[Plugin], newcomer: Plugin | None = None) -> list[
         if plugin.name in by_name:
             raise PluginError(f"Two plugins are named {plugin.name!r}.")
         by_name[plugin.name] = plugin
-        for address, handler in plugin._handlers.items():
+        for address, handler in plugin._definition.handlers.items():
             if handlers.setdefault(address, handler) is not handler:
                 raise clash(address, handlers[address].hook, handler.hook)
     for plugin in [newcomer] if newcomer else by_name.values():
         for need in plugin.needs:
             if need not in by_name:
                 raise PluginError(f"Plugin {plugin.name!r} needs {need!r}, which isn't loaded.")
-    try:
-        graphlib.TopologicalSorter({name: each.needs for name, each in by_name.items()}).prepare()
-    except graphlib.CycleError as error:
-        cycle = " needs ".join(map(repr, reversed(error.args[1])))
-        raise PluginError(f"These plugins form a cycle: {cycle}.") from None
     ordered: dict[str, Plugin] = {}
 
-    def visit(name: str) -> None:
+    def visit(name: str, users: tuple[str, ...]) -> None:
+        if name in users:
+            cycle = " needs ".join(map(repr, (*users[users.index(name) :], name)))
+            raise PluginError(f"These plugins form a cycle: {cycle}.")
         if name in by_name and name not in ordered:
             for need in by_name[name].needs:
-                visit(need)
+                visit(need, (*users, name))
             ordered[name] = by_name[name]
 
     for name in by_name:
-        visit(name)
+        visit(name, ())
     return list(ordered.values())

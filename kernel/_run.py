@@ -1,24 +1,37 @@
 """Runs: one job or one conversation, and all that belongs to it."""
 
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, Generic
 
 import anyio
+import attrs
 
-from cellbus.bus import Event, Feed, FeedReader, RunFinished, RunStarted, RunStatus
+from cellbus.bus import (
+    RELEASE,
+    CallCancelled,
+    CallError,
+    CancelFlag,
+    Event,
+    Feed,
+    FeedReader,
+    JournalError,
+    Reply,
+    Request,
+    RunFinished,
+    RunStarted,
+    RunStatus,
+    Tags,
+    status_of,
+)
 
 from ._budget import Budget
 from ._call import Call, Node
-from ._door import Door
-from ._errors import CallCancelled, CallError
-from ._recording import Part
-from ._request import Reply, Request
-from ._threads import CancelFlag
-
-if TYPE_CHECKING:
-    from ._kernel import Kernel
+from ._door import Door, Limits
+from ._recorder import JournalRecorder, Recorder
+from ._runtime import Runtime
 
 
 class CallHandle(Generic[Reply]):
@@ -62,16 +75,20 @@ class CallHandle(Generic[Reply]):
 class Run:
     """Owns its calls, its budget and whatever plugins keep for it. Any task may use or close it."""
 
-    def __init__(self, kernel: "Kernel", started: RunStarted, id: str, root: str, seq: int) -> None:
+    def __init__(self, runs: "Runs", started: RunStarted, id: str, root: str, seq: int) -> None:
         self.id = id
-        self.tags: Mapping[str, str] = MappingProxyType(dict(started.tags))
-        self._kernel = kernel
-        budgets = (Budget(started.budget),) if started.budget else ()
-        self._door = Door(kernel, self, Feed(id, self.tags, seq), Node(root, budgets))
+        self.tags: Mapping[str, str] = Tags(started.tags)
+        self._runs, self._runtime, self._feed = runs, runs.runtime, Feed(id, self.tags, seq)
+        recorder = Recorder if runs.runtime.bus.journal is None else JournalRecorder
+        self._door = Door(
+            runs.runtime,
+            recorder(runs.runtime, self._feed),
+            Node(root, (Budget(started.budget),) if started.budget else ()),
+            lambda plugin, call, route: runs.new_context(runs, plugin, self, call, route),
+        )
         self._is_for_one_call = False
-        self._states: dict[object, Any] = {}
         self._clean_ups: list[Callable[[], Awaitable[object]]] = []
-        kernel._runs[id] = self
+        runs.open[id] = self
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
@@ -101,38 +118,26 @@ class Run:
         budget: Mapping[str, float] | None = None,
     ) -> CallHandle[Reply]:
         """Make the same call in a task of the run's. Closing the run cancels it."""
-        return self._start(self._door.root, request, cancel, timeout_s, budget)
+        return self._start(self._door.admit(self._door.root, request, timeout_s, budget), cancel)
 
-    def _start(
-        self,
-        parent: Node,
-        request: Request[Reply],
-        cancel: CancelFlag | None,
-        timeout_s: float | None,
-        budget: Mapping[str, float] | None,
-        *,
-        last: bool = False,
-        part: Part | None = None,
-    ) -> CallHandle[Reply]:
-        call = self._door.admit(parent, request, timeout_s, budget, True, part)
-        self._is_for_one_call |= last
-        handle: CallHandle[Reply] = CallHandle(call)
+    def _start(self, call: Call, cancel: CancelFlag | None) -> CallHandle[Any]:
+        handle, call.background = CallHandle[Any](call), True
 
         async def perform() -> None:
             # Only the call's own scope stops it, so that there is always a reason to give.
             with anyio.CancelScope(shield=True):
                 try:
-                    handle._reply = await self._door.perform(call, cancel, timeout_s)
+                    handle._reply = await self._door.perform(call, cancel)
                 except CallError as error:
                     handle._error = error
-                except anyio.get_cancelled_exc_class():  # asyncio's, from a cancelled future.
+                except anyio.get_cancelled_exc_class():  # asyncio's reaches past a shield.
                     handle._error = CallCancelled("Its task was cancelled.")
                 finally:
                     handle._finish()
-                if last:
+                if call.parent_id is None and self._is_for_one_call:
                     await self._close(status_of(handle._error))
 
-        self._kernel._tasks.start_soon(perform, name=f"cellbus call {call.name}")
+        self._runtime.tasks.start_soon(perform, name=f"cellbus call {call.name}")
         return handle
 
     def events(self, *types: type[Event], after: int | None = None) -> FeedReader:
@@ -141,10 +146,8 @@ class Run:
         This never holds up a publisher. With a journal it misses nothing. Without one, a reader
         more than 4,096 events behind gets an `EventsMissed`.
         """
-        feed = self._door.feed
-        return FeedReader(
-            feed, self._kernel._bus.journal, types, feed.seq if after is None else after
-        )
+        cursor = self._feed.seq if after is None else after
+        return FeedReader(self._feed, self._runtime.bus.journal, types, cursor)
 
     async def aclose(self) -> None:
         """Cancel the run's calls, wait a bounded time for them, and release all that it holds."""
@@ -152,46 +155,105 @@ class Run:
 
     def cancel(self, reason: str = "The run's calls were cancelled.") -> None:
         """Cancel the calls that are open now. The run stays open, with its sessions."""
-        if self._door.playback is not None:
-            self._door.playback.halt()
+        self._door.recorder.halt()
         for call in self._door.open_calls:
             call.cancel(reason)
 
     async def _close(self, status: RunStatus) -> None:
-        door, kernel = self._door, self._kernel
-        if door.shut:
-            while not door.feed.ended:
-                await door.feed.grew.wait()
+        door, patience_s = self._door, self._runtime.close_timeout_s
+        if door.is_shut:
+            while not self._feed.ended:
+                await self._feed.grew.wait()
             return
-        door.shut = True
+        door.is_shut = True
         self.cancel("The run was closed.")
         try:
             if door.open_calls:
-                with anyio.move_on_after(kernel._close_timeout_s, shield=True):
+                with anyio.move_on_after(patience_s, shield=True):
                     while door.open_calls:
                         await door.call_ended.wait()
             while self._clean_ups:
-                with anyio.move_on_after(kernel._close_timeout_s, shield=True):
-                    try:
-                        await self._clean_ups.pop()()
-                    except Exception:
-                        logging.getLogger("cellbus").exception("Closing run %s failed.", self.id)
+                with anyio.move_on_after(patience_s, shield=True):
+                    await logging_failure(self._clean_ups.pop(), self.id)
         finally:
-            for call in reversed(list(door.open_calls)):
-                call.stopped_by = "self"
-                door.finish(call, None, CallCancelled("The run closed before its handler stopped."))
-            if not door.silent:
-                kernel._bus.post(RunFinished(status=status), door.feed, None, {})
-            door.feed.grew.notify()
-            door.feed.ended = True
-            del kernel._runs[self.id]
-        if kernel._bus.journal is not None:
+            self._end(status)
+        if self._runtime.bus.journal is not None:
             with anyio.CancelScope(shield=True):
-                await kernel._bus.journal.flush()
+                await self._runtime.bus.journal.flush()
+
+    def _end(self, status: RunStatus) -> None:
+        for call in reversed(list(self._door.open_calls)):
+            call.stopped_by = "self"
+            call.error = CallCancelled("The run closed before its handler stopped.")
+            self._door.finish(call)
+        self._door.recorder.post_of_the_run(RunFinished(status=status), {})
+        self._feed.grew.notify()
+        self._feed.ended = True
+        del self._runs.open[self.id]
 
 
-def status_of(error: BaseException | None) -> RunStatus:
-    if error is None:
-        return "ok"
-    stopped = isinstance(error, CallCancelled) or not isinstance(error, Exception)
-    return "cancelled" if stopped else "failed"
+async def logging_failure(clean_up: Callable[[], Awaitable[object]], run_id: str) -> None:
+    try:
+        await clean_up()
+    except Exception:
+        logging.getLogger("cellbus").exception("Closing run %s failed.", run_id)
+
+
+@attrs.define(eq=False)
+class Runs:
+    """A kernel's open runs. See `Kernel` for its methods."""
+
+    runtime: Runtime
+    new_context: Callable[..., object]  # `Context`, which in turn makes runs.
+    open: dict[str, Run] = attrs.Factory(dict)
+
+    def begin(self, tags: Mapping[str, str] | None, budget: Limits) -> Run:
+        self.runtime.check_open()
+        started = RunStarted(tags=dict(tags or {}), budget=dict(budget or {}))
+        id = os.urandom(6).hex()
+        run, inputs = Run(self, started, id, root=id, seq=0), None
+        if self.runtime.bus.journal is not None:
+            inputs = {"root": id, "release": RELEASE, "settings": self.runtime.registry.inputs()}
+        run._door.recorder.post_of_the_run(started, inputs)
+        return run
+
+    async def start(self, tags: Mapping[str, str] | None, budget: Limits) -> Run:
+        self.runtime.bus.credit -= 1
+        if self.runtime.bus.credit <= 0:
+            await self.runtime.bus.pace(RunStarted, RunFinished)
+        return self.begin(tags, budget)
+
+    @contextlib.asynccontextmanager
+    async def opened(self, tags: Mapping[str, str] | None, budget: Limits) -> AsyncIterator[Run]:
+        run = await self.start(tags, budget)
+        try:
+            yield run
+        except BaseException as error:
+            with contextlib.suppress(JournalError):  # The kernel raises that when it closes.
+                await run._close(status_of(error))
+            raise
+        await run.aclose()
+
+    async def call(self, request: Request[Reply], tags: Any, budget: Limits, **how: Any) -> Reply:
+        async with self.opened(tags, budget) as run:
+            run._is_for_one_call = True
+            return await run.call(request, **how)
+
+    def start_call(self, request: Request[Reply], tags: Any, **how: Any) -> CallHandle[Reply]:
+        run = self.begin(tags, None)
+        run._is_for_one_call = True
+        try:
+            return run.start(request, **how)
+        except BaseException:
+            run._end("failed")
+            raise
+
+    async def close_all(self) -> None:
+        async def close(run: Run) -> None:
+            with contextlib.suppress(JournalError):
+                await run._close("cancelled" if run._door.open_calls else "ok")
+
+        async with anyio.create_task_group() as closers:
+            for run in self.open.values():
+                closers.start_soon(close, run)
+                run.cancel("The kernel was closed.")

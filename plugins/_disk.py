@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cellbus.bus import FormatTooNew, is_current, migrate
 from cellbus.kernel import CallFailed, Denied
 
 _BUSY_S = 30
@@ -116,21 +117,13 @@ def open_store(
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         name = path if path and (write or path.exists()) else ":memory:"
         with _connect(name) if reuse is None else reuse.connect(name) as db:
-            is_current = _version(db, path, len(migrations)) == len(migrations)
-            db.execute("BEGIN" if is_current and not write else "BEGIN IMMEDIATE")
-            if not is_current:
-                for step in migrations[_version(db, path, len(migrations)) :]:
-                    for statement in step:
-                        db.execute(statement)
-                db.execute(f"PRAGMA user_version = {len(migrations)}")
+            is_ready = is_current(db, migrations)
+            db.execute("BEGIN" if is_ready and not write else "BEGIN IMMEDIATE")
+            if not is_ready:
+                migrate(db, migrations)
             yield db
             db.execute("COMMIT")
+    except FormatTooNew as error:
+        raise CallFailed(f"{path} {error}. Upgrade cellbus.") from None
     except (sqlite3.Error, OSError) as error:
         raise CallFailed(f"{path} can't be used, and nothing was changed: {error}.") from error
-
-
-def _version(db: sqlite3.Connection, path: Path | None, newest: int) -> int:
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
-    if version > newest:
-        raise CallFailed(f"{path} has format version {version}, above {newest}. Upgrade cellbus.")
-    return version

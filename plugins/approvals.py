@@ -1,6 +1,6 @@
 """Autonomy: which effects go ahead, which are put to a person, and which are refused."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import PositiveFloat
 
@@ -12,6 +12,8 @@ __all__ = ["approvals"]
 
 
 class ApprovalSettings(Message):
+    hidden_keys: ClassVar = ("autonomy",)
+
     autonomy: Autonomy = "supervised"
     expire_s: PositiveFloat = 900
     """How long a question waits for its answer."""

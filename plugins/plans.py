@@ -42,7 +42,7 @@ def plans(**settings: Any) -> Plugin:
     plugin = Plugin("plans", settings=PlanSettings)
     plugin.guard(CallTool)(hold_writes)
     for function in (request_plan_review, todo):
-        tool(plugin, effect="read", replay="rerun")(function)
+        tool(plugin, effect="read", replay="rerun", lazy=True)(function)
     return plugin.configure(**settings)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import anyio
 import attrs
@@ -23,6 +23,15 @@ _NO_HELPERS = ("-c", "core.fsmonitor=false")
 
 
 class ShellSettings(Options):
+    path_keys: ClassVar = ("python", "read", "write")
+    hidden_keys: ClassVar = (
+        "checkpoint",
+        "max_checkpoint_bytes",
+        "max_value_bytes",
+        "preload",
+        "workspace",
+    )
+
     workspace: DirectoryPath = Path()
     limit_s: PositiveFloat = 600
 
@@ -38,8 +47,10 @@ def shell(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
     """Make the plugin with `shell` and `git_operations`. It takes the grants that `cells` takes."""
     plugin = Plugin("shell", settings=ShellSettings)
     plugin.lifespan(_lifespan)
-    tool(plugin, name="shell", effect="external" if settings.get("net") else "write")(run_shell)
-    tool(plugin, effect="read")(git_operations)
+    tool(plugin, name="shell", effect="external" if settings.get("net") else "write", lazy=True)(
+        run_shell
+    )
+    tool(plugin, effect="read", lazy=True)(git_operations)
     return plugin.configure(workspace=Path(workspace).resolve(), **settings)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import PositiveInt
 
@@ -18,6 +18,8 @@ _MAX_LISTED = 10_000
 
 
 class StorageSettings(Message):
+    hidden_keys: ClassVar = ("folder",)
+
     folder: Path
     max_bytes: PositiveInt = 32 << 20
 
@@ -25,9 +27,9 @@ class StorageSettings(Message):
 def storage(folder: str | os.PathLike[str], **settings: Any) -> Plugin:
     """Make the plugin with the `storage_` tools, which keep their files below this folder."""
     plugin = Plugin("storage", settings=StorageSettings)
-    tool(plugin, effect="write")(storage_put)
+    tool(plugin, effect="write", lazy=True)(storage_put)
     for function in (storage_get, storage_list, storage_link):
-        tool(plugin, effect="read")(function)
+        tool(plugin, effect="read", lazy=True)(function)
     return plugin.configure(folder=Path(folder).absolute(), **settings)
 
 

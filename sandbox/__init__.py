@@ -2,12 +2,15 @@
 
 from ._commands import Finished, run_command
 from ._commands import OutputOnlyHost as OutputOnlyHost
+from ._frames import Frames as Frames
 from ._frames import ProtocolError, SandboxError
 from ._options import Options
 from ._pool import Pool, open_pool
 from ._saves import SaveError
 from ._session import Session
 from ._turn import Cell, Host, Setback, Turn
+from ._turn import joined as joined
+from ._zygote import Launch as Launch
 
 __all__ = [
     "Cell",

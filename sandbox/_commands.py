@@ -21,7 +21,7 @@ subprocess.run(arguments, cwd=folder, input=text.encode()).returncode
 """
 
 
-@attrs.frozen
+@attrs.define(slots=False)
 class OutputOnlyHost:
     """The host of a cell that may make no requests."""
 

@@ -58,8 +58,6 @@ class Options(BaseModel):
     max_output_bytes: PositiveInt = 8 * MIB
     max_value_bytes: PositiveInt = 32 * MIB
 
-    head_start: Any = Field(default=None, exclude=True)  # Set by the command line. It may change.
-
     @property
     def max_frame_bytes(self) -> int:
         # JSON's escapes make text outside ASCII up to three times as long as its UTF-8.

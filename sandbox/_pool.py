@@ -13,7 +13,7 @@ from ._frames import SandboxError
 from ._options import Options
 from ._session import Session
 from ._supervisor import Supervisor
-from ._zygote import Zygote
+from ._zygote import Launch, Zygote
 
 _REFILL_DELAY_S = 0.002  # The session that was just taken gets the processors first.
 _SPARE_DESCRIPTORS = 32
@@ -23,9 +23,14 @@ class Pool:
     """It keeps one spare session started, so that a new one is ready at once."""
 
     def __init__(
-        self, options: Options, hidden: Sequence[Path], tasks: anyio.abc.TaskGroup
+        self,
+        options: Options,
+        hidden: Sequence[Path],
+        tasks: anyio.abc.TaskGroup,
+        zygote: Launch | None = None,
     ) -> None:
         self.options, self._hidden, self._tasks = options, hidden, tasks
+        self._early = zygote
         self._zygote: Zygote | None = None
         self._forking = anyio.Lock(fast_acquire=True)
         self._sessions: set[Session] = set()
@@ -70,7 +75,7 @@ class Pool:
                 except ConnectionError:
                     dead, self._zygote = self._zygote, None
                     await dead.aclose()
-            self._zygote = await Zygote.start(self.options, self._hidden)
+            self._zygote = await Zygote.start(self.options, self._hidden, self._early)
             return await self._zygote.fork_supervisor()
 
     async def _aclose(self) -> None:
@@ -93,18 +98,31 @@ def _make_room_for_descriptors() -> None:
 
 @contextlib.asynccontextmanager
 async def open_pool(
-    options: Options, hidden: Sequence[Path] = (), *, spare: bool = True
+    options: Options,
+    hidden: Sequence[Path] = (),
+    *,
+    spare: bool = True,
+    zygote: Launch | None = None,
 ) -> AsyncIterator[Pool]:
-    """Leaving the block ends every process that the pool started. No grant reaches `hidden` files."""
+    """Leaving the block ends every process that the pool started. No grant reaches `hidden` files.
+
+    `zygote` is one that was started early. It is used if it has the right Python and variables.
+    """
+    raised: BaseException | None = None
     async with anyio.create_task_group() as tasks:
-        pool = Pool(options, hidden, tasks)
+        pool = Pool(options, hidden, tasks, zygote)
         try:
             async with anyio.create_task_group() as spares:
                 if spare:
-                    spares.start_soon(pool._keep_a_spare)
-                yield pool
+                    spares.start_soon(pool._keep_a_spare)  # noqa: SLF001
+                try:
+                    yield pool
+                except BaseException as error:
+                    raised = error  # Raised below, or the task groups would wrap it.
                 spares.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
-                await pool._aclose()
+                await pool._aclose()  # noqa: SLF001
         tasks.cancel_scope.cancel()
+    if raised is not None:
+        raise raised

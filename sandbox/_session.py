@@ -19,7 +19,7 @@ from ._conversation import Conversation
 from ._frames import Done, ProtocolError, Ready, SandboxError
 from ._options import Options
 from ._supervisor import Supervisor, WorkerHandle
-from ._turn import Setback, Turn
+from ._turn import Setback, Turn, joined
 
 _READY_TIMEOUT_S = 60
 _RESTORE_TIMEOUT_S = 5
@@ -95,7 +95,7 @@ class Session:
         order["in_a_twin"] = self._doubt is not None
         saved = await _saves.exchange(supervisor, worker, file, order)
         setback = Setback(self._finished, tuple(saved.lost), tuple(saved.dropped))
-        return setback if self.setback is None else self.setback.then(setback)
+        return joined(self.setback, setback)
 
     async def load(self, file: IO[bytes], after_cell: int) -> Setback:
         """Take over what `save` wrote, before any cell. After a `SaveError`, close the session."""
@@ -357,7 +357,7 @@ class Session:
 
     def _note(self, setback: Setback) -> None:
         """Have the current or the next cell report this."""
-        self.setback = setback if self.setback is None else self.setback.then(setback)
+        self.setback = joined(self.setback, setback)
 
     async def _expel(
         self, talk: Conversation, supervisor: Supervisor, error: ProtocolError

@@ -40,6 +40,10 @@ class Setback:
         return Setback(after_cell, (*self.lost, *later.lost), variables)
 
 
+def joined(earlier: Setback | None, later: Setback) -> Setback:
+    return later if earlier is None else earlier.then(later)
+
+
 class Host(Protocol):
     """What a running cell needs of whoever runs it."""
 

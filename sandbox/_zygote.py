@@ -26,7 +26,7 @@ _MAX_LANDLOCK_ABI = 6  # The newest whose features are used.
 class Launch:
     """A zygote's process, which gets ready while it waits for its options.
 
-    A command starts one early, to overlap that with its own imports: see `Options.head_start`.
+    A command starts one early, to overlap that with its own imports: see `open_pool`.
     """
 
     def __init__(self, python: str, variables: tuple[str, ...] = ()) -> None:
@@ -91,10 +91,11 @@ class Zygote:
     _control: Frames
 
     @classmethod
-    async def start(cls, options: Options, hidden: Sequence[Path]) -> Self:
-        launch = options.head_start
+    async def start(cls, options: Options, hidden: Sequence[Path], launch: Launch | None) -> Self:
         if launch is None or launch.unused_for != (options.python, options.env):
-            launch = Launch(options.python, options.env)
+            with anyio.CancelScope(shield=True):
+                launch = await anyio.to_thread.run_sync(Launch, options.python, options.env)
+        assert launch is not None
         launch.unused_for = None
         zygote = cls(launch, Frames(launch.socket))
         try:

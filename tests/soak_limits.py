@@ -9,7 +9,7 @@ import pytest
 
 import cellbus
 from cellbus import CallFailed, ConfigError, LimitExceeded, QueryModel
-from cellbus._config import settings as _config
+from cellbus._config import files as _config
 from cellbus.plugins.agents import Agent, agents
 from cellbus.plugins.files import files
 from cellbus.plugins.models import models

@@ -16,9 +16,11 @@ import cellbus
 import cellbus.plugins
 from cellbus import web
 from cellbus._cli import main
-from cellbus._config import settings as _config
+from cellbus._config import model as _config
 from cellbus._config.loading import with_standard
+from cellbus._config.standard import TABLES
 from cellbus.bus import Records
+from cellbus.kernel.lowlevel import definition_of
 from cellbus.plugins.agents import Agent
 from cellbus.plugins.models._providers import Provider
 from cellbus.sandbox._child.names import Names
@@ -142,7 +144,9 @@ def flags():
 
 
 def routes():
-    kernel = types.SimpleNamespace(_bus=types.SimpleNamespace(journal=None))
+    kernel = cellbus.Kernel(
+        types.SimpleNamespace(bus=types.SimpleNamespace(journal=None), registry=None)
+    )
     for path, methods in web.create_app(kernel, token="t" * 16).openapi()["paths"].items():
         for method, about in methods.items():
             owner, parameters = f"route {method.upper()} {path}", about.get("parameters", [])
@@ -161,8 +165,9 @@ def configuration():
     tables |= {" providers.NAME": Provider, " mcp.NAME": type(mcp("a", command="b").settings)}
     for name, model in tables.items():
         yield from (f"config{name} has {key}" for key in model.model_fields)
-    for name in _config.STANDARD_TABLES:
-        yield from (f"config {name} has {key}" for key in _config.keys_of(name))
+    for name, table in TABLES.items():
+        keys = table.keys()
+        yield from (f"config {name} has {key}" for key in keys)
     yield from (f"definition has {key}" for key in Agent.model_fields)
 
 
@@ -180,7 +185,7 @@ def tools():
     with tempfile.TemporaryDirectory() as folder:
         where = {"workspace": folder, "data": folder, "toolkits": {"a": {"command": "b"}}}
         for plugin in with_standard(_config.Config(**where, web={"search": "brave"}), []):
-            for (cls, name), handler in plugin._handlers.items():
+            for (cls, name), handler in definition_of(plugin).handlers.items():
                 if cls is cellbus.CallTool and name:
                     schema = handler.about["parameters"]
                     yield from (f"tool {name} takes {each}" for each in schema["properties"])

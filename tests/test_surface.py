@@ -9,7 +9,8 @@ import pytest
 
 import cellbus
 from cellbus import recordings
-from cellbus._config import settings as _config
+from cellbus._config.model import Config
+from cellbus._config.standard import TABLES
 from cellbus.bus import read_journal
 
 import surface
@@ -79,7 +80,7 @@ def test_the_reference_has_each_command_with_its_flags():
     }
 
 
-@pytest.mark.parametrize("table", [*_config.STANDARD_TABLES, None])
+@pytest.mark.parametrize("table", [*TABLES, None])
 def test_the_reference_has_each_setting_with_its_default(table):
     def shown(key, default):
         is_plain = isinstance(default, (int, float, str)) or key == "workspace"
@@ -97,12 +98,8 @@ def test_the_reference_has_each_setting_with_its_default(table):
     for keys, defaults, _ in reference(f"`[{table}]`" if table else "At the top"):
         values = defaults.split(", ") if defaults else [""] * len(quoted(keys))
         listed |= dict(zip(quoted(keys), map(meant, values), strict=True))
-    top = {
-        k: f.default
-        for k, f in _config.Config.model_fields.items()
-        if k not in _config.STANDARD_TABLES
-    }
-    keys = _config.keys_of(table) if table else top
+    top = {k: f.default for k, f in Config.model_fields.items() if k not in TABLES}
+    keys = TABLES[table].keys() if table else top
     assert listed == {key: shown(key, each) for key, each in keys.items() if key != "enabled"}
 
 

@@ -9,6 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from .._errors import JournalError
+from .._migrations import FormatTooNew, is_current, migrate
+
 _APPLICATION_ID = int.from_bytes(b"CBUS")
 _OPEN_TIMEOUT_S = 3
 _WRITE_TIMEOUT_S = 30
@@ -33,7 +36,6 @@ _MIGRATIONS = (
     ),
     (),  # The tables stay. Entries may now refer to blobs, which an earlier release can't read.
 )
-FORMAT_VERSION = len(_MIGRATIONS)
 
 
 class Entry(NamedTuple):
@@ -48,15 +50,14 @@ class Entry(NamedTuple):
     detail: str | None
 
 
-class JournalError(Exception):
-    """A journal can't be opened, read or written, or doesn't hold what was asked for."""
-
-
 @contextlib.contextmanager
 def explained(path: Path) -> Iterator[None]:
     """Turn what SQLite and the system raise into a `JournalError` of one line."""
     try:
         yield
+    except FormatTooNew as error:
+        advice = "Upgrade cellbus, or name another journal"
+        raise JournalError(f"The journal {path} {error}. {advice}.") from None
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
@@ -85,12 +86,13 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
             check_same_thread=False,
         )
         try:
-            version = _version(db, path)
+            _check_owner(db, path)
+            is_current(db, _MIGRATIONS)
             if write:
                 if size <= _CHECK_UP_TO_BYTES:
                     _check(db, path)
-                _prepare(db, path)
-            elif not version:
+                _prepare(db)
+            elif not db.execute("PRAGMA user_version").fetchone()[0]:
                 raise JournalError(f"The journal {path} holds no runs yet.")
         except BaseException:
             db.close()
@@ -98,19 +100,11 @@ def connect(path: Path, *, write: bool) -> sqlite3.Connection:
         return db
 
 
-def _version(db: sqlite3.Connection, path: Path) -> int:
-    owner, version, tables = db.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master)"
-        " FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
+def _check_owner(db: sqlite3.Connection, path: Path) -> None:
+    query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
+    owner, tables = db.execute(query).fetchone()
     if owner != _APPLICATION_ID and (owner or tables):
         raise JournalError(f"{path} is another program's database, not a journal. Name another.")
-    if version > FORMAT_VERSION:
-        raise JournalError(
-            f"The journal {path} has format version {version}, newer than this cellbus can read "
-            f"({FORMAT_VERSION}). Upgrade cellbus, or name another journal."
-        )
-    return int(version)
 
 
 def _check(db: sqlite3.Connection, path: Path) -> None:
@@ -118,15 +112,11 @@ def _check(db: sqlite3.Connection, path: Path) -> None:
         raise JournalError(f"The journal {path} is damaged. Move it aside, or name another.")
 
 
-def _prepare(db: sqlite3.Connection, path: Path) -> None:
+def _prepare(db: sqlite3.Connection) -> None:
     with transaction(db):
-        # Asked again under the lock, for another process may have got here first.
-        if pending := _MIGRATIONS[_version(db, path) :]:
-            for migration in pending:
-                for statement in migration:
-                    db.execute(statement)
+        if not is_current(db, _MIGRATIONS):
+            migrate(db, _MIGRATIONS)
             db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = FULL")
     db.execute(f"PRAGMA busy_timeout = {_WRITE_TIMEOUT_S * 1000}")
@@ -141,7 +131,7 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
 
 def in_memory() -> sqlite3.Connection:
     db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-    _prepare(db, Path())
+    _prepare(db)
     return db
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from .._blobs import Blob, Spool
+from .._errors import JournalError
 from .._json import Finder, dumps
-from .database import Entry, JournalError, in_memory, insert
+from .database import Entry, in_memory, insert
 
 EXPORT_VERSION = 2
 _MAGIC = b'{"cellbus_export":'

@@ -1,10 +1,9 @@
 """The journal as the event loop sees it: entries are gathered here and committed in a thread."""
 
-import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -13,11 +12,13 @@ import anyio
 import anyio.to_thread
 
 from .._codec import decode, encode, flat_json
+from .._errors import JournalError
 from .._json import dumps
 from .._large import is_large
 from .._mailbox import Signal
-from .._messages import Envelope, Event, UnknownEvent
-from .database import Entry, JournalError, explained
+from .._messages import Envelope, Event
+from .._names import MessageNames
+from .database import Entry, explained
 from .records import DISPATCHED
 from .writer import LargeEntry, Writer
 
@@ -41,7 +42,7 @@ class Journal:
         self._thread = anyio.CapacityLimiter(1)
         self._pending: list[Entry | LargeEntry] = []
         self._pending_bytes = self._added = self._committed = 0
-        self._classes: dict[str, type[Event]] = {}
+        self._names = MessageNames[Event]()
         self._arrived, self._wanted, self._progressed = Signal(), Signal(), Signal()
         self._urgent = self._finishing = False
 
@@ -53,7 +54,7 @@ class Journal:
     def add_event(self, envelope: Envelope[Event], detail: Any = None) -> None:
         seq, when, run_id, call_id, event, _ = envelope
         name = event.__type_name__
-        self._classes[name] = type(event)
+        self._names.add(type(event))
         large: dict[str, Any] = {}
         if (data := flat_json(event)) is None:
             data = _json_unless_large("data", encode(event, keep=bytes), large)
@@ -64,7 +65,7 @@ class Journal:
         else:
             self._add(entry, _ROW_BYTES + len(data) + len(extra or ""))
 
-    def add_dispatch(self, run_id: str, seq: int, call_id: str) -> None:
+    def add_dispatch(self, run_id: str | None, seq: int, call_id: str) -> None:
         self._add(Entry(run_id, seq, time.time(), call_id, DISPATCHED, "{}", "{}"), _ROW_BYTES)
 
     def _add(self, entry: Entry | LargeEntry, size: int) -> None:
@@ -141,7 +142,7 @@ class Journal:
             records = self._writer.records
             with explained(records.path):
                 rows = records.events(run_id, after=after)
-                return [as_envelope(row, self._classes) for row in islice(rows, _PAGE)]
+                return [as_envelope(row, self._names) for row in islice(rows, _PAGE)]
 
         await self.flush()
         return await self._in_thread(read)
@@ -154,9 +155,6 @@ def _json_unless_large(column: str, data: Any, large: dict[str, Any]) -> str:
     return '{"tags":{}}' if column == "data" else "{}"  # Until the writer has filled it in.
 
 
-def as_envelope(entry: Entry, classes: Mapping[str, type[Event]]) -> Envelope[Event]:
-    data = decode(json.loads(entry.data))
-    event: Event = UnknownEvent(type=entry.type, data=data)
-    with contextlib.suppress(KeyError, ValueError):
-        event = classes[entry.type].model_validate(data, strict=False)
+def as_envelope(entry: Entry, names: MessageNames[Event]) -> Envelope[Event]:
+    event = names.event(entry.type, decode(json.loads(entry.data)))
     return Envelope(entry.seq, entry.time, entry.run_id, entry.call_id, event)

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ import attrs
 
 from .._blobs import Blob, BlobStore, checked
 from .._codec import decode, digest
+from .._errors import JournalError
 from .._json import LARGE_BYTES, Finder, dumps, loads, refers_to_blobs
 from .._messages import FIRST_RELEASE, NO_TAGS
-from .database import Entry, JournalError, connect, explained
+from .database import Entry, connect, explained, in_memory, insert
 from .exports import is_export, load_export
 from .sharing import restore
 
@@ -64,6 +65,7 @@ class CallRecord:
     end_seq: int = 0
     stopped_by: str | None = None  # "self": its own flag, handle or deadline. Or "caller".
     recovered: bool = False  # Its end was written after a crash.
+    plugin: str | None = None  # The one that was to answer it. The first release didn't say.
     release: str = FIRST_RELEASE  # Of the cellbus that first made it.
 
 
@@ -171,6 +173,39 @@ class Records:
             elif entry.type != DISPATCHED:
                 yield entry
 
+    @property
+    def is_in_memory(self) -> bool:
+        return not self.db.execute("PRAGMA database_list").fetchone()[2]
+
+    def stored_status(self, run_id: str) -> str:
+        """As it was written, whether or not its writer lives."""
+        return str(self.db.execute("SELECT status FROM runs WHERE id = ?", (run_id,)).fetchone()[0])
+
+    def events_as_json(self, run_id: str, types: Sequence[str], after: int, until: int) -> str:
+        """An array of [time, type, call_id, data]. The data is passed on as it is stored, unparsed."""
+        rows = self.db.execute(
+            "SELECT json_array(time, type, call_id), data FROM entries WHERE run_id = ?"
+            f" AND seq > ? AND seq <= ? AND type IN ({','.join('?' * len(types))}) ORDER BY seq",
+            (run_id, after, until, *types),
+        )
+        return "[" + ",".join(f"{head[:-1]},{data}]" for head, data in rows) + "]"
+
+    def published_in(self, run_id: str, call_id: str) -> Iterator[tuple[str, str]]:
+        """The type and the data of each event that a call's handler published."""
+        query = "SELECT type, data FROM entries WHERE run_id = ? AND call_id = ? AND detail IS NULL"
+        return self.db.execute(f"{query} ORDER BY seq", (run_id, call_id))
+
+    def search(self, run_id: str, text: str) -> list[str]:
+        """The ids of the calls whose request, result or events hold this text."""
+        rows = self.db.execute(
+            "SELECT DISTINCT call_id FROM entries WHERE run_id = :run AND call_id IS NOT NULL"
+            # Of a call's end only its error counts, or a number would match its time by chance.
+            " AND (instr(lower(detail), :text) OR instr(lower(data), :text) AND (type != 'call.finished'"
+            " OR instr(lower(json_quote(json_extract(data, '$.error'))), :text)))",
+            {"run": run_id, "text": dumps(text)[1:-1].lower()},
+        )
+        return [call_id for (call_id,) in rows]
+
     def first_call(self, run_id: str) -> dict[str, Any]:
         """The fields of the run's first `CallStarted`, if it has one."""
         query = "SELECT data FROM entries WHERE run_id = ? AND type = 'call.started' ORDER BY seq"
@@ -217,7 +252,11 @@ class Records:
             alike = f"{starts} AND json_extract(detail, '$.request_type') = :type"
             rows = self.db.execute(query.format(alike), names | {"type": detail["request_type"]})
             own = [*map(Entry._make, rows)]
-        return self._calls(own, lazy=False)[found[0]]
+        of_the_run = (  # These say which release wrote what follows them.
+            "SELECT * FROM entries WHERE run_id = :run AND call_id IS NULL AND detail IS NOT NULL"
+        )
+        own += map(Entry._make, self.db.execute(of_the_run, names))
+        return self._calls(sorted(own, key=lambda entry: entry.seq), lazy=False)[found[0]]
 
     def _calls(self, entries: Iterable[Entry], lazy: bool) -> dict[str, CallRecord]:
         calls: dict[str, CallRecord] = {}
@@ -260,6 +299,15 @@ def _renew_digest(detail: dict[str, Any]) -> None:
     if '"$bytes":' in dumps(detail["request"]) and "changes" not in detail:
         prefix = "guard " if detail.get("by_guard") else ""
         detail["digest"] = prefix + digest(detail["request_type"], decode(detail["request"]))
+
+
+@contextlib.contextmanager
+def records_of(entries: list[Entry], blobs: Iterable[Blob], path: Path) -> Iterator[Records]:
+    """Read entries that are in no journal. `path` is only for messages."""
+    by_digest = {blob.digest: blob for blob in blobs}
+    with contextlib.closing(in_memory()) as db:
+        insert(db, entries, writer="")
+        yield Records(path, db, lambda digest, size: by_digest[digest])
 
 
 @contextlib.contextmanager

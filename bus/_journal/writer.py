@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from .. import _blobs
 from .._blobs import Blob, BlobStore
 from .._codec import encode
+from .._errors import JournalError
 from .._json import Reference, dumps
 from .._large import json_pieces
 from .._messages import CallFinished, Event, RunFinished
-from .database import Entry, JournalError, connect, explained, fill_last_entry, insert, transaction
+from .database import Entry, connect, explained, fill_last_entry, insert, transaction
 from .records import Records, is_alive, lease_path
 
 

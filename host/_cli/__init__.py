@@ -44,15 +44,15 @@ def run(**flags: Any) -> None:
     \b
         # %% Try the slow way  limit_s=2 may_fail=true
     """
-    from cellbus.sandbox._zygote import Launch
+    from cellbus.sandbox import Launch
 
-    with contextlib.closing(Launch(sys.executable)) as head_start:
+    with contextlib.closing(Launch(sys.executable)) as zygote:
         gc.disable()  # Imports are most of a short script's time.
         from .run import run_script
 
         gc.freeze()
         gc.enable()
-        run_script(**flags, head_start=head_start)
+        run_script(**flags, zygote=zygote)
 
 
 @main.command()

@@ -10,9 +10,8 @@ import attrs
 import click
 import platformdirs
 
-from cellbus.bus import Signal
+from cellbus.bus import Signal, Threads, loop_caller, watching
 from cellbus.kernel import CallCancelled, CallError, CallHandle, CancelFlag, Plugin, Run
-from cellbus.kernel._threads import Threads, loop_caller
 from cellbus.plugins.contracts import AgentReply, AskAgent
 from cellbus.plugins.schedules import ScheduleFinished
 
@@ -24,7 +23,7 @@ from .run import Invocation, prepared
 def converse(agent: str, **flags: Any) -> None:
     with prepared(fire=True, **flags) as job:
         job.check_agent(agent)
-        job.plugins.append(_schedule_news(job))
+        job.plugins.required.append(_schedule_news(job))
         job.do(Chat(job, agent).hold, tags={"command": "chat"})
 
 
@@ -52,9 +51,12 @@ class Chat:
 
     async def hold(self, run: Run, last: AgentReply | None = None) -> AgentReply | None:
         """`last` is the latest reply of a conversation that is being resumed."""
+        screen, wake = self.job.screen, loop_caller()
+        with watching(screen.leave, lambda: wake(screen.wanted.notify)):
+            return await self._converse(run, last)
+
+    async def _converse(self, run: Run, last: AgentReply | None) -> AgentReply | None:
         screen, context = self.job.screen, self.job.context
-        wake = loop_caller()
-        screen.leave._watchers.append(lambda: wake(screen.wanted.notify))
         await self._show(run, last, None)
         with contextlib.suppress(EOFError):
             while not screen.leave.cancelled:
@@ -122,10 +124,11 @@ class Chat:
             return typed or ""
 
     async def _read_piped(self) -> str:
-        line = ""
-        with anyio.CancelScope() as scope:
-            wake = loop_caller()
-            self.job.screen.stop._watchers.append(lambda: wake(scope.cancel))
+        line, wake = "", loop_caller()
+        with (
+            anyio.CancelScope() as scope,
+            watching(self.job.screen.stop, lambda: wake(scope.cancel)),
+        ):
             line = await read_piped_line()
         if scope.cancelled_caught:
             self.job.screen.leave.cancel()

@@ -18,6 +18,7 @@ from cellbus.plugins.contracts import (
     TextStreamed,
 )
 
+from .._config.standard import bookkeeping_kinds
 from . import text
 from .pictures import DisplayFiles, is_picture
 from .tree import Node, gist
@@ -60,6 +61,7 @@ class PlainDisplay:
         self._open: dict[str | None, Node] = {}
         self._mid_line = False
         self.files = DisplayFiles()
+        self._routine = bookkeeping_kinds()
 
     def show(self, envelopes: list[Envelope[Event]]) -> None:
         for envelope in envelopes:
@@ -70,7 +72,7 @@ class PlainDisplay:
                         event.call_id, event.kind, event.name, event.summary, envelope.time, parent
                     )
                     self._open[event.call_id] = node
-                    if not node.is_routine:
+                    if node.kind not in self._routine:
                         self._started(node)
                 case CellFailed() if envelope.call_id in self._open:
                     node = self._open[envelope.call_id]
@@ -80,7 +82,7 @@ class PlainDisplay:
                     if node.status == "running" or event.status != "ok":
                         node.status, node.error = event.status, event.error
                     node.elapsed_s = event.elapsed_s
-                    if not node.is_routine:
+                    if node.kind not in self._routine:
                         self._finished(node)
                 case TextStreamed() if envelope.call_id in self._open:
                     self._streamed(self._open[envelope.call_id], event)

@@ -11,13 +11,14 @@ import anyio
 import click
 
 from cellbus.bus import dumps, encode
-from cellbus.kernel import CallError, describe, open_kernel
+from cellbus.kernel import CallError, describe, lowlevel
 from cellbus.plugins.contracts import CellPrinted, RunCell
 
-from .._config import trust as _trust
-from .._config.loading import with_standard
+from .._config import trust
+from .._config.files import workspace_offer
+from .._config.loading import PluginSet, with_standard
+from .._config.model import Config
 from .._config.origins import entry_points
-from .._config.settings import Config, workspace_offer
 from . import inputs, text
 
 
@@ -45,10 +46,10 @@ def list_plugins(as_json: bool, **flags: Any) -> None:
                 click.echo(f"  {text.line(f'{key}: {shown}', 2000)}")
 
 
-async def _survey(config: Config, plugins: list[Any]) -> list[dict[str, Any]]:
-    async with open_kernel(*plugins) as kernel:
+async def _survey(config: Config, plugins: PluginSet) -> list[dict[str, Any]]:
+    async with plugins.open() as kernel:
         rows = []
-        for name, loaded in list(kernel._registry.plugins.items())[1:]:
+        for name, loaded in list(lowlevel.runtime_of(kernel).registry.plugins.items())[1:]:
             plugin, entry = loaded.definition, config.plugins.get(name)
             grants: Any = "all of the host's access"
             if confined := entry is not None and entry.isolated:
@@ -58,9 +59,9 @@ async def _survey(config: Config, plugins: list[Any]) -> list[dict[str, Any]]:
                 "origin": _origin(name, config),
                 "state": "failed" if loaded.failure else "isolated" if confined else "loaded",
                 "error": loaded.failure and describe(loaded.failure),
-                "tools": [target for cls, target in plugin._handlers if cls.__traits__.kind == "tool"],
-                "events": [cls.__type_name__ for each in plugin._subscribers for cls in each.types],
-                "guards": sorted({each.request_type.__type_name__ for each in plugin._guards}),
+                "tools": [target for cls, target in plugin.handlers if cls.__traits__.kind == "tool"],
+                "events": [cls.__type_name__ for each in plugin.subscribers for cls in each.types],
+                "guards": sorted({each.request_type.__type_name__ for each in plugin.guards}),
                 "grants": grants,
             })  # fmt: skip
         return rows
@@ -106,7 +107,7 @@ def new_plugin(name: str) -> None:
 def trust_workspace(revoke: bool, workspace: Path | None, as_json: bool, **flags: Any) -> None:
     folder = (workspace or Path()).resolve()
     if revoke:
-        _trust.revoke(folder)
+        trust.revoke(folder)
         click.echo(
             dumps({"trusted": False}) if as_json else text.line(f"{folder} is no longer trusted.")
         )
@@ -114,8 +115,8 @@ def trust_workspace(revoke: bool, workspace: Path | None, as_json: bool, **flags
     with inputs.one_line_errors():
         offer = workspace_offer(folder)
     try:
-        _trust.grant(folder, offer.files)
-    except (OSError, _trust.TooMuch) as error:
+        trust.grant(folder, offer.files)
+    except (OSError, trust.TooMuch) as error:
         raise inputs.BadInput(str(error)) from None
     if as_json:
         click.echo(dumps({"trusted": True, "items": offer.items, "files": encode(offer.files)}))
@@ -149,7 +150,7 @@ def serve_mcp(plugins: Any, as_json: bool, quiet: bool, watch: bool, **flags: An
 
     async def main() -> None:
         async with (
-            open_kernel(*everything, journal=config.journal_path) as kernel,
+            everything.open(config.journal_path) as kernel,
             kernel.open_run() as run,
         ):
             server = MCPServer("cellbus", log_level="WARNING")

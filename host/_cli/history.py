@@ -23,6 +23,7 @@ from cellbus.bus import (
 )
 from cellbus.plugins.contracts import AgentReply
 
+from .._config.standard import bookkeeping_kinds
 from .._replay.sources import open_source
 from .._web.viewer import run_row
 from . import inputs, text
@@ -123,6 +124,7 @@ def _print_events(journal: Records, run_id: str) -> None:
 
 def _tree(calls: Iterable[CallRecord]) -> list[Node]:
     nodes: dict[str | None, Node] = {}
+    routine = bookkeeping_kinds()
     for call in calls:
         parent = nodes.get(call.parent_id)
         node = Node(call.call_id, call.kind, call.name, call.summary, call.started, parent)
@@ -132,6 +134,6 @@ def _tree(calls: Iterable[CallRecord]) -> list[Node]:
         nodes[call.call_id] = node
         if tokens := call.charges.get("tokens"):
             node.note = f"{tokens:,.0f} tokens"
-        if parent is not None and not node.is_routine:
+        if parent is not None and node.kind not in routine:
             parent.children.append(node)
     return [node for node in nodes.values() if node.parent is None]

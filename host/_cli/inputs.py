@@ -16,8 +16,10 @@ from cellbus.kernel import Plugin, PluginError
 from cellbus.plugins.contracts import RequestApproval
 
 from .._config.extensions import watcher
+from .._config.files import load_config
+from .._config.loading import PluginSet
+from .._config.model import Config, ConfigError
 from .._config.origins import import_plugin
-from .._config.settings import Config, ConfigError, load_config
 from .._config.texts import Unreadable
 from . import text
 
@@ -81,4 +83,4 @@ def moment(when: str) -> float:
 
 
 def has_approver(plugins: Sequence[Plugin]) -> bool:
-    return any(cls is RequestApproval for each in plugins for cls, _ in each._handlers)
+    return PluginSet(list(plugins)).handles(RequestApproval)

@@ -3,7 +3,6 @@
 import sys
 import tempfile
 import tomllib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,12 @@ import anyio
 import click
 
 from cellbus.bus import Message, dumps, encode
-from cellbus.kernel import CallError, Kernel, Plugin, open_kernel
+from cellbus.kernel import CallError, Kernel, Plugin
 from cellbus.plugins.contracts import ModelReply, PreviewAgent, QueryModel, tool
 from cellbus.plugins.mcp._toolkits import save_tools
 
-from .._config.loading import with_standard
-from .._config.settings import Config
+from .._config.loading import PluginSet, with_standard
+from .._config.model import Config
 from . import inputs, text
 from .run import prepared
 
@@ -25,7 +24,7 @@ _AT_ONCE = 4
 
 def print_prompt(agent: str, **flags: Any) -> None:
     async def preview() -> QueryModel:
-        async with open_kernel(*job.plugins) as kernel:
+        async with job.plugins.open() as kernel:
             try:
                 return await kernel.call(PreviewAgent(agent=agent), tags=job.tags)
             except CallError as error:
@@ -109,7 +108,7 @@ def _wallet() -> Plugin:
     return plugin
 
 
-async def _score(plugins: Sequence[Plugin], cases: list[Case]) -> list[dict[str, Any]]:
+async def _score(plugins: PluginSet, cases: list[Case]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = [{"request": c.request, "expected": c.first} for c in cases]
     pending = zip(cases, rows, strict=True)
 
@@ -117,7 +116,7 @@ async def _score(plugins: Sequence[Plugin], cases: list[Case]) -> list[dict[str,
         for case, row in pending:
             row["verdict"], row["got"] = await _try(case, query, kernel)
 
-    async with open_kernel(*plugins) as kernel:
+    async with plugins.open() as kernel:
         query = await kernel.call(PreviewAgent())
         async with anyio.create_task_group() as tasks:
             for _ in range(_AT_ONCE):

@@ -17,6 +17,7 @@ from cellbus.kernel import CallError, CallUncertain, Run, Supplied
 from cellbus.plugins.contracts import RunCell
 
 from .. import recordings
+from .._replay.player import has_gone_live
 from .._replay.sources import open_source
 from . import inputs, text
 from .chat import Chat, read_piped_line
@@ -104,8 +105,7 @@ def _play(
         )
 
         def stop(run: Run) -> None:
-            is_live = run._door.playback is not None and run._door.playback.is_live
-            run.cancel() if is_live else scope.cancel()
+            run.cancel() if has_gone_live(run) else scope.cancel()
 
         with cancelled_by_signals(job.screen), anyio.CancelScope() as scope:
             return await verb(config=job.config, watch=watch)

@@ -11,16 +11,15 @@ from typing import Any
 import anyio
 import attrs
 
-from cellbus.bus import JournalError
-from cellbus.kernel import CallCancelled, CallError, CallFailed, Plugin, Request, Run, open_kernel
-from cellbus.kernel._threads import loop_caller
+from cellbus.bus import JournalError, loop_caller, watching
+from cellbus.kernel import CallCancelled, CallError, CallFailed, Plugin, Request, Run, lowlevel
 from cellbus.plugins.contracts import AskAgent
 from cellbus.plugins.models._providers import ModelSettings, resolve
 from cellbus.plugins.scripts import RunScript
-from cellbus.sandbox._zygote import Launch
+from cellbus.sandbox import Launch
 
-from .._config.loading import with_standard
-from .._config.settings import Config
+from .._config.loading import PluginSet, with_standard
+from .._config.model import Config
 from .._config.texts import read_script, read_text
 from .._web import control
 from . import inputs
@@ -61,7 +60,7 @@ def prepared(
     context: Path | None = None,
     tags: Sequence[str] = (),
     fire: bool = False,
-    head_start: Launch | None = None,
+    zygote: Launch | None = None,
     **flags: Any,
 ) -> Iterator["Invocation"]:
     screen = Screen(choose_display(as_json, quiet))
@@ -73,10 +72,8 @@ def prepared(
         config = inputs.configure(**flags)
         if isinstance(screen.display, PlainDisplay) and config.cells.get("keep_files"):
             screen.display.files.keep_files = Path(config.cells["keep_files"])
-        if head_start is not None:
-            config = config.model_copy(update={"cells": config.cells | {"head_start": head_start}})
-            if config.remote.get("url") or config.cells.keys() & {"python", "env"}:
-                head_start.close()
+        if zygote and (config.remote.get("url") or config.cells.keys() & {"python", "env"}):
+            zygote.close()
         own = inputs.load_plugins(plugins, config, watch)
         questions = Questions(screen) if os.isatty(0) and os.isatty(2) and not as_json else None
         if questions is not None and not inputs.has_approver(own):
@@ -85,7 +82,7 @@ def prepared(
         yield Invocation(
             config,
             own,
-            with_standard(config, own, fire=fire),
+            with_standard(config, own, fire=fire, zygote=zygote),
             screen,
             questions,
             given,
@@ -97,7 +94,7 @@ def prepared(
 class Invocation:
     config: Config
     own: list[Plugin]
-    plugins: list[Plugin]  # With the standard ones.
+    plugins: PluginSet  # With the standard ones.
     screen: Screen
     questions: Questions | None
     context: str | None
@@ -112,9 +109,7 @@ class Invocation:
         if everyone is not None and name not in everyone:
             raise inputs.BadInput(f"No agent named {name!r}. There are: {', '.join(everyone)}.")
         model = (everyone and everyone[name].model) or self.config.model
-        has_own_handler = any(
-            key[1] == (model or "default") for p in self.plugins for key in p._handlers
-        )
+        has_own_handler = self.plugins.handles(target=model or "default")
         if isinstance(settings := self.settings("models"), ModelSettings) and not has_own_handler:
             try:
                 resolve(model, settings)
@@ -133,12 +128,12 @@ class Invocation:
     ) -> None:
         """Show a run until it ends, and meanwhile obey a viewer in another process."""
         events, wake = run.events(after=after), loop_caller()
-        if on_stop is not None:
-            self.screen.stop._watchers.append(lambda: wake(lambda: on_stop(run)))
+        stopping = watching(self.screen.stop, lambda: on_stop and wake(lambda: on_stop(run)))
         async with anyio.create_task_group() as tasks:
-            if (journal := run._kernel._bus.journal) is not None:
+            if (journal := lowlevel.runtime_of(run).bus.journal) is not None:
                 tasks.start_soon(control.obey, journal.path, run.id, self._on_order)
-            await self.screen.follow(events)
+            with stopping:
+                await self.screen.follow(events)
             tasks.cancel_scope.cancel()
 
     def _on_order(self, order: control.Order) -> None:
@@ -149,7 +144,7 @@ class Invocation:
 
     async def _do(self, work: Callable[[Run], Awaitable[Any]], tags: dict[str, str] | None) -> str:
         status, result, problem = "ok", None, None
-        async with open_kernel(*self.plugins, journal=self.config.journal_path) as kernel:
+        async with self.plugins.open(self.config.journal_path) as kernel:
             with cancelled_by_signals(self.screen):
                 async with anyio.create_task_group() as tasks:
                     try:

@@ -13,7 +13,6 @@ import anyio
 import click
 
 from cellbus.bus import dumps
-from cellbus.kernel import open_kernel
 
 from .._config.loading import with_standard
 from .._replay.sources import open_source
@@ -56,7 +55,7 @@ def serve_host(
     web, token = _web(), _token()
 
     async def main() -> None:
-        async with open_kernel(*everything, journal=config.journal_path) as kernel:
+        async with everything.open(config.journal_path) as kernel:
             await _serve(
                 web.create_app(kernel, token=token, approvals=approvals), port, token, "", as_json
             )

@@ -12,14 +12,13 @@ from cellbus.kernel import CallFailed
 from cellbus.plugins.skills._fetching import install
 from cellbus.plugins.skills._reading import Skill, find_skills
 
-from .._config.loading import skill_folders
-from .._config.settings import SKILL_FOLDERS
+from .._config.model import SKILL_FOLDERS
 from . import inputs, text
 
 
 def _all(flags: dict[str, Any]) -> list[Skill]:
     with inputs.one_line_errors():
-        return find_skills(skill_folders(inputs.configure(**flags)))
+        return find_skills(inputs.configure(**flags).skill_folders)
 
 
 def _named(name: str, flags: dict[str, Any]) -> Skill:
@@ -71,7 +70,7 @@ def remove_skill(name: str, as_json: bool, **flags: Any) -> None:
     skill = _named(name, flags)
     places = (
         each
-        for top in skill_folders(inputs.configure(**flags))
+        for top in inputs.configure(**flags).skill_folders
         if top.is_dir()
         for each in top.iterdir()
     )

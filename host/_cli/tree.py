@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import attrs
 
-from .._replay.wording import BOOKKEEPING
 from . import text
 
 _FOLD_OVER = 6  # More siblings of one name than this are shown as a count.
@@ -32,11 +31,6 @@ class Node:
     @property
     def depth(self) -> int:
         return 0 if self.parent is None else self.parent.depth + 1
-
-    @property
-    def is_routine(self) -> bool:
-        """Bookkeeping, which is a call only so that it is recorded."""
-        return self.kind in BOOKKEEPING
 
     @property
     def title(self) -> str:

@@ -12,7 +12,7 @@ import click
 from cellbus.bus import dumps
 from cellbus.plugins.cells import cells
 
-from .._config.settings import Config
+from .._config.model import Config
 from .._proxy.redis.connection import connect, list_workers
 from .._proxy.redis.wire import VERSION, Announcement
 from .._proxy.redis.worker import open_worker

@@ -13,11 +13,11 @@ import anyio
 import anyio.to_thread
 from pydantic import ValidationError
 
-from cellbus.kernel import Context, Denied, Plugin, PluginError, Request, describe
+from cellbus.bus import MessageNames
+from cellbus.kernel import Context, Denied, Plugin, PluginError, Request, describe, lowlevel
 
-from .._proxy.classes import family
+from .model import Config, PluginEntry
 from .origins import import_plugin, source_of
-from .settings import Config, PluginEntry
 
 _WATCH_S = 0.3
 
@@ -36,8 +36,6 @@ def configured(config: Config) -> list[Plugin]:
             found.append(mcp(name, **{"cwd": config.workspace} | server))
         except PluginError as error:
             found.append(_failed(f"mcp.{re.sub(r'[^A-Za-z0-9_-]', '_', name)}", str(error), None))
-    for plugin in found:
-        plugin._optional = True
     return found
 
 
@@ -50,14 +48,13 @@ def _plugin(name: str, entry: PluginEntry) -> Plugin:
             plugin = isolated(
                 name, origin, entry.settings, entry.grants, entry.python, entry.start_timeout_s
             )
-            plugin._guards += _failed(
-                name, "", source_of(**origin)
-            )._guards  # Until it has said which.
+            guessed = lowlevel.definition_of(_failed(name, "", source_of(**origin))).guards
+            lowlevel.definition_of(plugin).guards += guessed  # Until it has said which.
             return plugin
         plugin = _import_in_time(origin, entry.start_timeout_s).configure(**entry.settings)
     except (PluginError, ValidationError) as error:
         return _failed(name, describe(error), source_of(**origin))
-    plugin.name, plugin._start_timeout_s = name, entry.start_timeout_s
+    plugin.name, lowlevel.definition_of(plugin).start_timeout_s = name, entry.start_timeout_s
     return plugin
 
 
@@ -101,7 +98,7 @@ def _failed(name: str, why: str, source: Path | None) -> Plugin:
     async def refuse(request: Any) -> None:
         raise Denied(f"Plugin {name!r} guards this, and is not running.")
 
-    classes = family(Request)
+    classes = list(MessageNames.imported(Request))
     for class_name in guarded:
         # A name that is no known request could be an alias of any.
         for cls in [each for each in classes if each.__name__ == class_name] or [Request]:
@@ -139,8 +136,8 @@ def watcher(config: Config, files: Sequence[Path]) -> Plugin:
                 if seen.get(path) != stamp:
                     seen[path] = stamp
                     try:
-                        await ctx._kernel.load(
-                            await anyio.to_thread.run_sync(make, path), replace=True
+                        await lowlevel.replace_plugin(
+                            ctx, await anyio.to_thread.run_sync(make, path)
                         )
                         logging.getLogger("cellbus").warning("Reloaded %s.", path)
                     except PluginError as error:

@@ -1,99 +1,84 @@
-"""A kernel with the standard plugins."""
+"""From a configuration to a running kernel."""
 
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import anyio.to_thread
+import attrs
 
-from cellbus.kernel import Kernel, Plugin, PluginError, open_kernel
-from cellbus.plugins.agents import agents
-from cellbus.plugins.approvals import approvals
-from cellbus.plugins.cells import cells, installer
-from cellbus.plugins.clock import clock
+from cellbus.kernel import Kernel, Plugin, PluginError, lowlevel, open_kernel
 from cellbus.plugins.contracts import CallTool
-from cellbus.plugins.files import files
-from cellbus.plugins.memory import memory
-from cellbus.plugins.models import models
-from cellbus.plugins.plans import plans
-from cellbus.plugins.schedules import schedules
-from cellbus.plugins.scripts import scripts
-from cellbus.plugins.shell import shell
-from cellbus.plugins.skills import skills
-from cellbus.plugins.storage import storage
-from cellbus.plugins.wallet import wallet
-from cellbus.plugins.web import web
 
 from .extensions import configured
-from .settings import OPTIONAL_TABLES, SKILL_FOLDERS, Config, ConfigError, Source, load_config
+from .files import Source, load_config
+from .model import Config, ConfigError
+from .standard import Occasion, standard_plugins
 
-_SHARED_WITH_SHELL = ("python", "read", "write", "net", "env", "unconfined")
+
+@attrs.define
+class PluginSet:
+    required: list[Plugin]
+    optional: list[Plugin] = attrs.Factory(list)  # If one fails to start, the kernel still opens.
+
+    def __iter__(self) -> Iterator[Plugin]:
+        return iter((*self.required, *self.optional))
+
+    def handles(self, cls: type | None = None, target: str | None = None) -> bool:
+        """Whether any has a handler for this class of request, or for this target."""
+        addresses = (each for plugin in self for each in lowlevel.definition_of(plugin).handlers)
+        return any(one is cls or (target is not None and name == target) for one, name in addresses)
+
+    @contextlib.asynccontextmanager
+    async def open(self, journal: str | os.PathLike[str] | None = None) -> AsyncIterator[Kernel]:
+        async with open_kernel(*self.required, journal=journal) as kernel:
+            for plugin in self.optional:
+                await _load_optional(kernel, plugin)
+            yield kernel
 
 
-def skill_folders(config: Config) -> list[Path]:
-    """The most specific first, since the first of a name wins."""
-    return [Path(each) for each in reversed(config.skills.get("folders", []))]
+async def _load_optional(kernel: Kernel, plugin: Plugin) -> None:
+    """Load it without the handlers that others have. If it fails, only its guards stay, and refuse."""
+    registry, log = lowlevel.runtime_of(kernel).registry, logging.getLogger("cellbus")
+    if plugin.name in registry.plugins:
+        log.warning("Two plugins are named %r. The first wins.", plugin.name)
+        return
+    try:
+        own = lowlevel.definition_of(plugin := plugin.configure())
+        own.handlers = registry.unclaimed(plugin.name, own.handlers)
+        await kernel.load(plugin)
+    except PluginError as error:
+        failed = lowlevel.Loaded(
+            plugin, trouble="failed to start", failure=error.__cause__ or error
+        )
+        failed.stopped.set()
+        registry.plugins[plugin.name] = failed
+        registry.rebuild()
+        log.warning("%s", ascii(str(error))[1:-1].replace("\\'", "'"))
 
 
 def with_standard(
-    config: Config, plugins: Sequence[Plugin], *, extensions: bool = True, fire: bool = False
-) -> list[Plugin]:
+    config: Config, plugins: Sequence[Plugin], *, extensions: bool = True, **occasion: Any
+) -> PluginSet:
     """Add the standard plugins, but for any whose name is taken, and without any tool that is.
 
     They come last, so that no one is asked to approve what a host's own guard would refuse.
     """
     try:
-        standard = list(_standard(config, fire))
+        standard = list(standard_plugins(config, Occasion(**occasion)))
     except PluginError as error:
         raise ConfigError(str(error)) from None
     added = configured(config) if extensions else []
-    names = {getattr(plugin, "name", None) for plugin in plugins}
-    for plugin in (*plugins, *added):
-        for cls, target in getattr(plugin, "_handlers", ()):
-            for each in standard if cls is CallTool else ():
-                each._handlers.pop((cls, target), None)
-    return [*plugins, *(plugin for plugin in (*standard, *added) if plugin.name not in names)]
-
-
-def _standard(config: Config, fire: bool) -> Iterator[Plugin]:
-    tables = {name: dict(getattr(config, name)) for name in OPTIONAL_TABLES}
-    on = {name for name, table in tables.items() if table.pop("enabled", True)}
-    data, here = config.data_path, {"workspace": config.workspace}
-    grants = {key: tables["cells"][key] for key in _SHARED_WITH_SHELL if key in tables["cells"]}
-    if config.remote.get("url"):
-        from ..remote import remote
-
-        yield remote(**config.remote)
-    if "files" in on:
-        yield files(**tables["files"] | here)
-    if config.has_cells:
-        yield from (cells(**tables["cells"]), scripts(), installer())
-    if "shell" in on:
-        yield shell(**grants | tables["shell"] | here)
-    if "web" in on:
-        is_online = bool(grants.get("net") or grants.get("unconfined")) or config.autonomy == "full"
-        yield web(**{"for_scripts": is_online} | tables["web"])
-    if "storage" in on:
-        yield storage(data, **tables["storage"])
-    if "memory" in on:
-        yield memory(data, workspace=config.workspace, manual=Path(__file__).parents[1] / "_manual")
-    if "schedules" in on:
-        yield schedules(data, **{"timezone": config.timezone, "fire": fire} | tables["schedules"])
-    if "skills" in on:
-        own: dict[str, Any] = {"install_to": Path.home() / SKILL_FOLDERS[0]} | tables["skills"]
-        yield skills(**own | {"folders": skill_folders(config)})
-    if config.toolkits:
-        from cellbus.plugins.mcp import toolkits
-
-        yield toolkits(data, {k: {"cwd": config.workspace} | v for k, v in config.toolkits.items()})
-    yield clock(config.timezone)
-    yield models(config.model, providers=config.providers).configure(**config.models)
-    yield agents(**config.agents)
-    yield plans(**config.plans)
-    yield wallet(**config.wallet)
-    yield approvals(**config.approvals | {"autonomy": config.autonomy})
+    given = [each for each in plugins if isinstance(each, Plugin)]  # The kernel refuses the rest.
+    addresses = (each for one in (*given, *added) for each in lowlevel.definition_of(one).handlers)
+    for address in (each for each in addresses if each[0] is CallTool):
+        for plugin in standard:
+            lowlevel.definition_of(plugin).handlers.pop(address, None)
+    names = {plugin.name for plugin in given}
+    standard, added = ([p for p in some if p.name not in names] for some in (standard, added))
+    return PluginSet([*plugins, *standard], added)
 
 
 @contextlib.asynccontextmanager
@@ -109,5 +94,5 @@ async def open_host(
     for notice in notices:
         logging.getLogger("cellbus").warning("%s", notice)
     everything = await anyio.to_thread.run_sync(with_standard, settings, plugins)
-    async with open_kernel(*everything, journal=settings.journal_path) as kernel:
+    async with everything.open(settings.journal_path) as kernel:
         yield kernel

@@ -1,106 +1,239 @@
-"""A handler in another process, isolated or remote: its `Context` there, and what that asks of the host."""
+"""The handler's end of such a call: its `Context` there, which leads to the host."""
 
-import functools
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+import contextlib
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, NoReturn, Protocol
 
+import anyio
 import anyio.from_thread
 import anyio.lowlevel
 import attrs
 
-from cellbus.bus import Event, UnknownEvent, stated
-from cellbus.kernel import (
-    CallError,
-    CallFailed,
-    Denied,
-    LimitExceeded,
-    NoHandler,
-    Request,
-    describe,
+from cellbus.bus import (
+    Envelope,
+    Event,
+    Threads,
+    decode,
+    is_stray_cancellation,
+    loop_caller,
+    stated,
+    watching,
 )
-from cellbus.kernel._threads import Threads
+from cellbus.kernel import CallCancelled, CallFailed, CancelFlag, Effect, Request
+from cellbus.kernel.lowlevel import Handler, checked
 
-from .classes import classes_named
+from . import protocol
+from .protocol import Answer, Begin, Ending, Facts, Invocation, MakeCall, Notice, Publish
 
-KERNELS_OWN = (
-    "call.*",
-    "run.*",
-    "events.missed",
-    "subscriber.failed",
-    "plugin.failed",
-    "grant.denied",
-)
-_KEPT: dict[object, type[CallError]] = {
-    cls.status: cls for cls in (Denied, LimitExceeded, NoHandler)
-}
+_SOME_CALL = "another call's"  # A host of the first release doesn't say which.
 
 
-def failure_of(error: BaseException) -> dict[str, str]:
-    """A handler's error as data. As at the door, another call's error is just a failure."""
-    status = error.status if isinstance(error, CallError) and error.call_id is None else "failed"
-    return {"error": describe(error), "status": status}
+class ToHost(Protocol):
+    """A transport, as one handler sees it. Both take encoded data."""
+
+    async def ask(self, question: Any) -> Any: ...
+
+    def tell(self, notice: Any) -> None: ...
 
 
-def answer_of(error: CallError) -> dict[str, str]:
-    """The error of a call that the host made for a handler, as `ProxyContext.call` reads it."""
-    return {"error": str(error), "status": error.status}
+def _cannot_cross(name: str) -> NoReturn:
+    raise AttributeError(f"An isolated or remote plugin has no ctx.{name}.")
 
 
-def error_of(status: object, message: str) -> CallError:
-    return _KEPT.get(str(status), CallFailed)(message)
+@attrs.frozen
+class _Ancestor:
+    call_id: str
+    kind: str
+    name: str
+
+    @property
+    def request(self) -> NoReturn:
+        _cannot_cross("ancestry[...].request")
 
 
-def event_of(name: str, data: Any) -> Event:
-    for cls in classes_named(Event, name):
-        return cls.model_validate(data)
-    return UnknownEvent(type=name, data=data)
-
-
-def request_of(name: str, data: Any) -> Request[Any]:
-    for cls in classes_named(Request, name):
-        return cls.model_validate(data)
-    raise CallFailed(f"The host knows no request {name!r}.")
-
-
-@attrs.define
+@attrs.define(eq=False)
 class ProxyContext:
-    """What `Context` offers, as far as it crosses a process."""
+    """See `Context`. docs/plugins.md lists what it lacks."""
 
-    _ask: Callable[..., Awaitable[Any]]
+    _host: ToHost
     _threads: Threads
     settings: Any
     state: Any = None
     tags: Mapping[str, str] = attrs.Factory(dict)
     run_id: str | None = None
     call_id: str | None = None
-    charges: dict[str, float] = attrs.Factory(dict)
+    envelope: Envelope[Event] | None = None
+    _facts: Facts | None = None  # None outside a call, and under a host of the first release.
+    journal = recorded = None  # It can't reach the one, and is never rerun.
+    _began: float = attrs.Factory(time.monotonic)
+    _clocks: list[anyio.CancelScope] = attrs.Factory(list)
+    _charged: Counter[str] = attrs.Factory(Counter)
+    _untold: deque[Notice] = attrs.Factory(deque)  # Threads only append to it.
+    _busy: int = 0
     _token: Any = attrs.Factory(anyio.lowlevel.current_token)
+    _call_soon: Callable[[Callable[[], object]], None] = attrs.Factory(loop_caller)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"An isolated or remote plugin has no ctx.{name}.")
+    def __getattr__(self, name: str) -> NoReturn:
+        _cannot_cross(name)
 
-    async def call(self, request: Request[Any], *, timeout_s: float | None = None) -> Any:
-        fields = {"type": request.__type_name__, "data": stated(request), "timeout_s": timeout_s}
-        answer = await self._ask(op="call", **fields)
-        if "error" in answer:
-            cls = next(
-                (c for c in CallError.__subclasses__() if c.status == answer["status"]), CallError
+    @property
+    def _known(self) -> Facts:
+        if self._facts is None:
+            raise RuntimeError(
+                "This is known only in a handler, and only if the host and all of its workers "
+                "have a release of cellbus after 0.1.0."
             )
-            error = cls(answer["error"])
-            error.call_id = "another call's"
-            raise error
-        validator = request.__traits__.reply
-        return answer["reply"] if validator is None else validator.validate_python(answer["reply"])
+        return self._facts
+
+    @property
+    def effect(self) -> Effect:
+        return self._known.effect
+
+    @property
+    def is_only_call(self) -> bool:
+        return self._facts is not None and self._facts.is_only_call
+
+    @property
+    def ancestry(self) -> tuple[_Ancestor, ...]:
+        return tuple(_Ancestor(*each) for each in self._known.ancestry)
+
+    @property
+    def remaining_s(self) -> float | None:
+        lefts = [self.time_left(scope) for scope in self._clocks]
+        if self._facts is not None and self._facts.remaining_s is not None:
+            lefts.append(max(self._facts.remaining_s - (time.monotonic() - self._began), 0))
+        return min(lefts, default=None)
+
+    @property
+    def remaining_budget(self) -> dict[str, float]:
+        budget = self._known.remaining_budget
+        return {meter: max(left - self._charged[meter], 0) for meter, left in budget.items()}
+
+    @contextlib.contextmanager
+    def move_on_after(self, seconds: float) -> Iterator[anyio.CancelScope]:
+        with anyio.move_on_after(seconds) as scope:
+            self._clocks.append(scope)
+            try:
+                yield scope
+            finally:
+                self._clocks.remove(scope)
+
+    def time_left(self, scope: anyio.CancelScope) -> float:
+        return max(scope.deadline - anyio.current_time(), 0)
+
+    async def call(
+        self,
+        request: Request[Any],
+        *,
+        cancel: CancelFlag | None = None,
+        timeout_s: float | None = None,
+        budget: Mapping[str, float] | None = None,
+    ) -> Any:
+        question = MakeCall(
+            op="call",
+            type=request.__type_name__,
+            module=type(request).__module__,
+            data=stated(request),
+            timeout_s=timeout_s,
+            budget=None if budget is None else dict(budget),
+        )
+        with anyio.CancelScope() as scope, _cancelled_by(cancel, scope, self._call_soon):
+            answer = await self._ask(question)
+            if answer.error is not None and answer.call_id is None:
+                answer = answer.model_copy(update={"call_id": _SOME_CALL})
+            reply, validator = answer.result(), request.__traits__.reply
+            return reply if validator is None else validator.validate_python(reply)
+        error = CallCancelled("The call was cancelled by its flag.")
+        error.call_id = _SOME_CALL
+        raise error
 
     async def publish(self, event: Event) -> None:
-        await self._ask(op="publish", type=event.__type_name__, data=event)
+        names = {"type": event.__type_name__, "module": type(event).__module__}
+        (await self._ask(Publish(op="publish", data=event, **names))).result()
 
     def charge(self, amounts: Mapping[str, float] | None = None, /, **meters: float) -> None:
-        for meter, amount in {**(amounts or {}), **meters}.items():
-            self.charges[meter] = self.charges.get(meter, 0) + amount
+        spent = checked({**(amounts or {}), **meters})
+        self._charged.update(spent)
+        self._tell(Notice(charges=spent))
+
+    def set_partial(self, value: object) -> None:
+        self._tell(Notice(partial=value))
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self._busy += 1
+        self._tell(Notice(is_busy=True))
+        try:
+            yield
+        finally:
+            self._busy -= 1
+            self._tell(Notice(is_busy=self._busy > 0))
 
     async def run_in_thread(self, function: Callable[[], Any]) -> Any:
         return await self._threads.run(function, lambda event: None)
 
-    def from_thread(self, method: Any, *arguments: Any) -> Any:
-        return anyio.from_thread.run(functools.partial(method, *arguments), token=self._token)
+    def from_thread(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+        return anyio.from_thread.run(method, *arguments, token=self._token)  # type: ignore[arg-type]
+
+    async def _ask(self, question: protocol.Question) -> Answer:
+        self._flush()
+        return Answer.model_validate(decode(await self._host.ask(question.as_data())))
+
+    def _tell(self, notice: Notice) -> None:
+        if self._facts is not None:
+            self._untold.append(notice)
+            if len(self._untold) == 1:
+                self._call_soon(self._flush)
+
+    def _flush(self) -> None:
+        """All that has gathered goes as one notice, so a loop of charges floods no one."""
+        fields: dict[str, Any] = {}
+        charges = Counter[str]()
+        while self._untold:
+            notice = self._untold.popleft()
+            charges.update(notice.charges)
+            fields |= {name: getattr(notice, name) for name in notice.model_fields_set}
+        if fields:
+            fields["charges"] = dict(charges)
+            try:
+                self._host.tell(Notice(**fields).as_data())
+            except TypeError:  # The partial result is no data. As in a journal, it is left out.
+                self._host.tell(Notice(charges=dict(charges)).as_data())
+
+    async def invoke(
+        self, handler: Handler, cls: type[Request[Any]], request: Any, *, ask_first: bool = False
+    ) -> dict[str, Any]:
+        """Run a handler with this context, and return its `Ending` as data."""
+        try:
+            if ask_first:
+                (await self._ask(Begin(op="begin"))).result()
+            data = Ending(reply=await handler.hook(self, cls.model_validate(request))).as_data()
+        except (Exception, SystemExit) as error:
+            data = protocol.ending_in(error).as_data()
+        except BaseException as error:
+            if not is_stray_cancellation(error):
+                raise
+            stray = CallFailed("It awaited a task or a future that was cancelled.")
+            data = protocol.ending_in(stray).as_data()
+        finally:
+            self._flush()
+        return data if self._facts is not None else data | {"charges": dict(self._charged)}
+
+
+def context_for(
+    invocation: Invocation, host: ToHost, threads: Threads, settings: Any, state: Any
+) -> ProxyContext:
+    where = invocation.tags, invocation.run_id, invocation.call_id
+    return ProxyContext(host, threads, settings, state, *where, facts=invocation.facts)
+
+
+def _cancelled_by(
+    flag: CancelFlag | None, scope: anyio.CancelScope, call_soon: Callable[..., None]
+) -> contextlib.AbstractContextManager[None]:
+    if flag is None:
+        return contextlib.nullcontext()
+    if flag.cancelled:
+        scope.cancel()
+    return watching(flag, lambda: call_soon(scope.cancel))

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from cellbus.bus import Entry, JournalError, export_lines
+from cellbus.bus import Entry, JournalError, export_lines, rewritten
 
-from .sources import Copy, Source, rewritten
+from .sources import Copy, Source
 
 _MARK = "[redacted]"
 _SECRET_NAME = re.compile(
@@ -43,7 +43,7 @@ def test_run_{id}_replays():
 def write(source: Source, to: Path, format: str) -> None:
     id = source.run.id
     scrub = Scrubber(source.records.entries(id)).scrub
-    copy = Copy.of(rewritten(source, id, scrub=scrub), source)
+    copy = Copy.of(rewritten(source.records, id, id, scrub=scrub), source)
     text: Iterable[str] = export_lines(id, copy.entries, copy.blobs)
     if format == "html":
         from .._web.viewer import standalone_page

@@ -10,17 +10,36 @@ import anyio
 import attrs
 from pydantic import ValidationError
 
-from cellbus.bus import CallRecord, JournalError, RunStarted, decode, encode
-from cellbus.kernel import CallError, CallHandle, Divergence, Kernel, Plugin, Request, Run, describe
-from cellbus.kernel._playback import Playback, Unloaded
-from cellbus.kernel._recording import Part, Recording
-from cellbus.kernel._run import status_of
+from cellbus.bus import (
+    CallRecord,
+    JournalError,
+    MessageNames,
+    Namesakes,
+    RunStarted,
+    decode,
+    encode,
+    status_of,
+)
+from cellbus.kernel import (
+    CallError,
+    CallHandle,
+    Divergence,
+    Kernel,
+    Plugin,
+    Request,
+    Run,
+    describe,
+    lowlevel,
+)
 from cellbus.plugins.agents import agents, from_settings
 
-from .._config.loading import with_standard
-from .._config.settings import Config
+from .._config.loading import PluginSet, with_standard
+from .._config.model import Config
+from .._config.standard import bookkeeping_kinds
+from .playback import Playback, Unloaded
+from .recording import Part, Recording
 from .sources import RecordedRun
-from .wording import AgentsWording
+from .wording import OwnWording
 
 _GRANTS = ("read", "write", "net", "env", "unconfined")
 # A recording is data. It may set limits that shape what cells do, but no grant and no code to load.
@@ -76,7 +95,7 @@ def explain(divergence: Divergence) -> str:
 
 def plugins_for(
     past: RecordedRun, config: Config, own: Sequence[Plugin], *, live: bool, current: bool = False
-) -> list[Plugin]:
+) -> PluginSet:
     recorded = past.settings("cells") or {}
     cells = (
         {} if current else {key: recorded[key] for key in _FROM_THE_RECORDING if key in recorded}
@@ -103,36 +122,32 @@ def plugins_for(
     changes = {"cells": cells, "model": model, "remote": config.remote if live else {}}
     everything = with_standard(config.model_copy(update=changes), own, extensions=live)
     if live:
-        if missing := past.inputs.get("settings", {}).keys() - {
-            *_IMPLIED,
-            *(p.name for p in everything),
-        }:
+        loaded = {*_IMPLIED, *(plugin.name for plugin in everything)}
+        if missing := past.inputs.get("settings", {}).keys() - loaded:
             raise ReplayError(
                 f"To go on, this run needs its plugins again (--plugin): {', '.join(missing)}."
             )
         return everything
-    return [
-        _for_replay(plugin)
-        for plugin in everything
-        if plugin.name != "remote" and (_reruns(plugin) or _is_needed(plugin, everything))
-    ]
+    wanted = (each for each in everything if _reruns(each) or _is_needed(each, everything))
+    return PluginSet([_for_replay(plugin) for plugin in wanted if plugin.name != "remote"])
 
 
 _IMPLIED = ("kernel", "terminal", "web-approvals", "otel", "remote", "watcher", "schedule-news")
 
 
 def _reruns(plugin: Plugin) -> bool:
-    return any(handler.replay == "rerun" for handler in plugin._handlers.values())
+    return any(each.replay == "rerun" for each in lowlevel.definition_of(plugin).handlers.values())
 
 
-def _is_needed(plugin: Plugin, everything: Sequence[Plugin]) -> bool:
-    return any(plugin.name in other.needs for other in everything) or bool(plugin._subscribers)
+def _is_needed(plugin: Plugin, everything: PluginSet) -> bool:
+    listens = bool(lowlevel.definition_of(plugin).subscribers)
+    return listens or any(plugin.name in other.needs for other in everything)
 
 
 def _for_replay(plugin: Plugin) -> Plugin:
     """Without any handler that could have an effect, so that no mistake can make a live call."""
-    clone = plugin.configure()
-    clone._handlers = {key: each for key, each in clone._handlers.items() if each.replay == "rerun"}
+    own = lowlevel.definition_of(clone := plugin.configure())
+    own.handlers = {key: each for key, each in own.handlers.items() if each.replay == "rerun"}
     return clone
 
 
@@ -145,51 +160,71 @@ class Player:
     _roots: list[CallHandle[Any]] = attrs.Factory(list)
 
     def request_class(self, record: CallRecord) -> type[Request[Any]] | None:
-        classes = (cls for cls, _ in self.kernel._registry.routes)
-        return next((cls for cls in classes if cls.__type_name__ == record.request_type), None)
+        """That of the plugin that answered it. Raise `ReplayError` if namesakes leave a doubt."""
+        routes = lowlevel.runtime_of(self.kernel).registry.routes.items()
+        alike = [(cls, to) for (cls, _), to in routes if cls.__type_name__ == record.request_type]
+        own = [cls for cls, route in alike if route.plugin.name == record.plugin]
+        was_loaded = self.past.inputs.get("settings", {})
+        others = [cls for cls, _ in alike]
+        if record.plugin is not None:
+            # A plugin that was there beside it may share its class, as all tools do. But if that
+            # one is all that is left, its class may as well be a namesake.
+            shared = {cls for cls, route in alike if route.plugin.name not in was_loaded}
+            others = [
+                cls for cls in others if cls in shared or cls.__module__.startswith("cellbus.")
+            ]
+        try:
+            return next(iter(MessageNames(own or others).versions(record.request_type)), None)
+        except Namesakes as doubt:
+            raise ReplayError(f"Call {record.call_id} can't be made again. {doubt}") from None
 
     def recording(self, *, live: bool) -> Recording:
-        routes = self.kernel._registry.routes.items()
+        routes = lowlevel.runtime_of(self.kernel).registry.routes.items()
         reruns = {
-            (cls.__type_name__, target)
-            for (cls, target), r in routes
-            if r.handler.replay == "rerun"
+            (cls.__type_name__, target): route.plugin.name
+            for (cls, target), route in routes
+            if route.handler.replay == "rerun"
         }
 
         def can_rerun(record: CallRecord) -> bool:
-            return bool({(record.request_type, record.name), (record.request_type, None)} & reruns)
+            addresses = (record.request_type, record.name), (record.request_type, None)
+            return not reruns.keys().isdisjoint(addresses)
 
-        ours = frozenset(
-            target for (_, target), r in routes if r.plugin.definition.name == "agents"
-        )
+        ours = frozenset(target for (_, target), plugin in reruns.items() if plugin == "agents")
         reopen = live and self.past.run.status != "ok"
-        return Recording(self.past.calls, can_rerun, AgentsWording(ours), reopen=reopen)
+        wording = OwnWording(ours, bookkeeping_kinds())
+        recording = Recording(self.past.calls, can_rerun, wording, reopen=reopen)
+        for part in recording.parts.values():  # A doubt is raised before anything has begun.
+            if part.parent is None and (part.reruns or (live and part.reopened)):
+                self.request_class(part.record)
+        return recording
 
     def begin(self, recording: Recording, *, live: bool, **options: Any) -> None:
-        inputs, id = self.past.inputs, self.past.run.id
+        inputs, seq = self.past.inputs, self.past.last_seq if live else 0
         started = RunStarted.model_validate({key: inputs[key] for key in RunStarted.model_fields})
-        self.run = Run(self.kernel, started, id, inputs["root"], self.past.last_seq if live else 0)
-        door = self.run._door
-        self.playback = door.playback = Playback(door, recording, live, **options)
-        door.silent = live
-        if not live:
-            self.kernel._bus.post(started, door.feed)
+        self.run = lowlevel.recorded_run(
+            self.kernel, started, self.past.run.id, inputs["root"], seq
+        )
+        door = lowlevel.door_of(self.run)
+        self.playback = door.recorder = Playback(door.recorder, recording, live, **options)
+        self.playback.post_of_the_run(started, None)
 
     async def play(self, edits: Mapping[str, Mapping[str, Any]] | None = None) -> None:
         """`edits` replace fields of the run's own requests, by call."""
 
         def start_root(part: Part) -> None:
-            record, request = part.record, Unloaded()
-            if (cls := self.request_class(record)) is not None:
+            record, request, cls = part.record, Unloaded(), None
+            with contextlib.suppress(ReplayError):  # Then the journal answers for it.
+                cls = self.request_class(record)
+            if cls is not None:
                 try:
                     fields = decode(record.request) | dict((edits or {}).get(part.id, {}))
                     request = cls.model_validate(fields, strict=False)  # type: ignore[assignment]
                 except ValidationError as error:
                     raise JournalError(f"Call {part.id} can't be read. {describe(error)}") from None
-            root = self.run._door.root
-            self._roots.append(
-                self.run._start(root, request, None, record.timeout_s, record.budget, part=part)
-            )
+            body = self.playback.body_of(request)._replace(digest=record.digest)
+            limits = record.timeout_s, record.budget
+            self._roots.append(lowlevel.start_recorded_call(self.run, request, body, *limits))
 
         await self.playback.play(start_root)
 
@@ -211,6 +246,11 @@ class Player:
         )
 
 
+def has_gone_live(run: Run) -> bool:
+    recorder = lowlevel.door_of(run).recorder
+    return isinstance(recorder, Playback) and recorder.is_live
+
+
 @contextlib.asynccontextmanager
 async def watched(run: Run, watch: Watcher | None) -> AsyncIterator[None]:
     raised = None
@@ -221,7 +261,7 @@ async def watched(run: Run, watch: Watcher | None) -> AsyncIterator[None]:
             yield
         except BaseException as error:
             raised = error  # Raised below, or the task group would wrap it in a group.
-        await run._close(status_of(raised))
+        await lowlevel.close_run(run, status_of(raised))
     if raised is not None:
         raise raised
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import anyio
 import anyio.to_thread
@@ -20,14 +20,14 @@ from cellbus.kernel import (
     Run,
     Supplied,
     describe,
-    open_kernel,
+    lowlevel,
 )
 
-from .._config.settings import Config
+from .._config.model import Config
+from .playback import Decision
 from .player import Outcome, Player, ReplayError, Watcher, plugins_for, watched
 from .sources import Copy, RecordedRun
 
-Decision = Literal["retry", "fail"] | Supplied
 Uncertain = Mapping[str, Decision] | Callable[[CallRecord], Awaitable[Decision | None]]
 Consent = bool | Callable[[tuple[str, ...]], Awaitable[bool]]
 
@@ -57,8 +57,8 @@ class Continuation:
         if past.run.status == "running" and not new:
             raise ReplayError(f"Run {id} is being run by another process.")
         prepare = functools.partial(plugins_for, past, self.config, self.plugins, live=True)
-        async with open_kernel(*await anyio.to_thread.run_sync(prepare), journal=path) as kernel:
-            journal = kernel._bus.journal
+        async with (await anyio.to_thread.run_sync(prepare)).open(journal=path) as kernel:
+            journal = lowlevel.runtime_of(kernel).bus.journal
             assert journal is not None
             player = Player(kernel, past)
             recording = player.recording(live=True)
@@ -125,7 +125,7 @@ def _read_past(path: Path, id: str, new: Copy | None) -> RecordedRun:
             )
     with new.as_records(path) as records:
         past = RecordedRun.read(records, run := records.find_run(id))
-        (status,) = records.db.execute("SELECT status FROM runs").fetchone()
+        status = records.stored_status(id)
         return attrs.evolve(past, run=attrs.evolve(run, status=status))
 
 

@@ -4,29 +4,16 @@ import attrs
 
 from cellbus.bus import CallRecord
 
-BOOKKEEPING = frozenset(
-    {
-        "catalogue",
-        "autonomy",
-        "inbox",
-        "limits",
-        "skills",
-        "toolset",
-        "prompt",
-        "evidence",
-        "header",
-    }
-)
-
 
 @attrs.frozen
-class AgentsWording:
+class OwnWording:
     """An agent's loop words its model's requests, its sub-agents' briefs and its own tools' reports."""
 
     own_tools: frozenset[str | None]
+    bookkeeping: frozenset[str]  # The kinds of call that a release may make, or leave out.
 
     def is_bookkeeping(self, kind: str) -> bool:
-        return kind in BOOKKEEPING
+        return kind in self.bookkeeping
 
     def words_request(self, call: CallRecord, parent: CallRecord) -> bool:
         is_brief = call.kind == "agent" and self._is_own_tool(parent)

@@ -71,7 +71,7 @@ def from_settings(**settings: Any) -> Plugin:
     ]
     for name, function in (*functions.items(), *delegations):
         # These only wrap calls, so they need no approval, and what they call does.
-        tool(plugin, name=name, effect="read", replay="rerun")(function)
+        tool(plugin, name=name, effect="read", replay="rerun", lazy=True)(function)
     return plugin
 
 

@@ -10,11 +10,11 @@ from ._rules import is_for_the_model
 from ._state import RunAgents, Turn
 
 
-class ReadEvidence(Request[str], kind="evidence", cost={}):
+class ReadEvidence(Request[str], kind="evidence", cost={}, bookkeeping=True):
     """Ask for the calls that the calling agent has made in this turn."""
 
 
-class CheckFootnotes(Request[dict[str, str]], kind="evidence", cost={}):
+class CheckFootnotes(Request[dict[str, str]], kind="evidence", cost={}, bookkeeping=True):
     """Ask what is wrong with each footnote of the calling agent's answer."""
 
     text: str

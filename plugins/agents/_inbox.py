@@ -25,7 +25,7 @@ class Inbox(Message):
         return sum(task.status == "running" for task in self.tasks)
 
 
-class CheckInbox(Request[Inbox], kind="inbox", cost={}):
+class CheckInbox(Request[Inbox], kind="inbox", cost={}, bookkeeping=True):
     conversation: str
     wait: bool = False
     """Until there is mail, or no sub-agent is running."""

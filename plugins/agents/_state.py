@@ -1,7 +1,7 @@
 """A run's conversations. Replay rebuilds all of this by running the loops again."""
 
 import functools
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import anyio
 import attrs
@@ -18,6 +18,11 @@ TaskStatus = Literal["running", "awaiting_user", "completed", "incomplete", "fai
 
 
 class AgentSettings(Message):
+    path_keys: ClassVar = ("folders",)
+    harmless_keys: ClassVar = ("max_",)
+    hidden_keys: ClassVar = ("definitions",)
+    more_keys: ClassVar = {"folders": ()}
+
     definitions: dict[str, Agent]
     cells: bool = True
     max_tool_result_chars: PositiveInt = 30_000

@@ -1,5 +1,6 @@
 """Cells: real CPython in confined worker processes, which can always be stopped."""
 
+import contextlib
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -30,10 +31,18 @@ from ._settings import CellSettings
 __all__ = ["cells", "installer"]
 
 
-def cells(**settings: Any) -> Plugin:
-    """Make the plugin that answers `RunCell`. Its settings are listed in docs/cells.md."""
+def cells(*, zygote: Any = None, **settings: Any) -> Plugin:
+    """Make the plugin that answers `RunCell`. Its settings are listed in docs/cells.md.
+
+    `zygote` is for a command that has started one early: see `cellbus.sandbox.open_pool`.
+    """
     plugin = Plugin("cells", settings=CellSettings)
-    plugin.lifespan(_lifespan)
+
+    @plugin.lifespan
+    async def live(ctx: Context) -> AsyncIterator[Sessions]:
+        async with _open_sessions(ctx, zygote) as sessions:
+            yield sessions
+
     plugin.handle(RunCell, effect="read", replay="rerun")(run_cell)
     plugin.handle(CloseSession, effect="read", replay="rerun")(close_session)
     plugin.handle(ListSessions, effect="read")(list_sessions)
@@ -50,22 +59,21 @@ def cells(**settings: Any) -> Plugin:
 def installer() -> Plugin:
     """Make the plugin with the tool `install_packages`, by which models and scripts ask for them."""
     plugin = Plugin("installer")
-    tool(plugin, effect="external", replay="rerun")(_packages.install_packages)
+    tool(plugin, effect="external", replay="rerun", lazy=True)(_packages.install_packages)
     return plugin
 
 
-async def _lifespan(ctx: Context) -> AsyncIterator[Sessions]:
+@contextlib.asynccontextmanager
+async def _open_sessions(ctx: Context, zygote: Any) -> AsyncIterator[Sessions]:
     settings: CellSettings = ctx.settings
     hidden = [] if ctx.journal is None else [ctx.journal]
     # With packages, each worker preloads for itself, for their code may run only confined.
     has_packages = settings.packages or settings.recorded_packages
     options = settings.model_copy(update={"preload": ()}) if has_packages else settings
-    harmless = options.model_copy(
-        update={"write": (), "net": False, "unconfined": False, "head_start": None}
-    )
+    harmless = options.model_copy(update={"write": (), "net": False, "unconfined": False})
     opener = open_pool if (remote := ctx.state_of("remote")) is None else remote.open_pool
     async with (
-        opener(options, hidden, spare=not has_packages) as pool,
+        opener(options, hidden, spare=not has_packages, zygote=zygote) as pool,
         opener(harmless, hidden, spare=False) as harmless_pool,
         anyio.create_task_group() as tasks,
     ):

@@ -1,7 +1,7 @@
 """The settings of the cells plugin, beside those of its workers. docs/cells.md explains each."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt
 
@@ -17,6 +17,10 @@ Requirements = Annotated[
 
 
 class CellSettings(Options):
+    path_keys: ClassVar = ("python", "read", "write", "keep_files")
+    harmless_keys: ClassVar = ("limit_s", "grace_s", "idle_s", "checkpoint", "save", "max_")
+    hidden_keys: ClassVar = ("had_grants", "recorded_packages", "installs_any")
+
     packages: Requirements = ()
     save: bool = True
     limit_s: PositiveFloat = 300

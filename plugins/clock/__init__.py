@@ -23,7 +23,7 @@ def clock(timezone: str | None = None) -> Plugin:
     plugin = Plugin("clock", settings=ClockSettings)
     plugin.handle(ReadPromptSection, target="time", effect="read")(describe_time)
     for function in (current_time, resolve_time):
-        tool(plugin, effect="read")(function)
+        tool(plugin, effect="read", lazy=True)(function)
     return plugin.configure(timezone=timezone)
 
 

@@ -109,7 +109,7 @@ class Hit(Message):
         return cls(node_id=f"{kind}-{key}", source_ref=source_ref, content=content)
 
 
-class ReadPromptSection(Request[str], kind="prompt", target="name", cost={}):
+class ReadPromptSection(Request[str], kind="prompt", target="name", cost={}, bookkeeping=True):
     """Ask for one of the `sections` of an agent's system prompt. It may be empty."""
 
     name: str
@@ -121,7 +121,7 @@ class PreviewAgent(Request[QueryModel], kind="preview", cost={}):
     agent: str = "orchestrator"
 
 
-class NarrowTools(Request[tuple[str, ...]], kind="toolset", cost={}):
+class NarrowTools(Request[tuple[str, ...]], kind="toolset", cost={}, bookkeeping=True):
     """Ask which of these tools the calling cell may use."""
 
     names: tuple[str, ...]

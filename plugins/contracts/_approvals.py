@@ -37,5 +37,5 @@ class ConfirmCall(Request[None], kind="confirmation", cost={}):
     arguments: dict[str, Any]
 
 
-class ReadAutonomy(Request[Autonomy], kind="autonomy", cost={}):
+class ReadAutonomy(Request[Autonomy], kind="autonomy", cost={}, bookkeeping=True):
     """Ask how much tools may do without asking."""

@@ -199,5 +199,5 @@ class WriteCellFile(Request[None], kind="file", cost={}):
         return one_line(self.path)
 
 
-class ReadCellLimits(Request[dict[str, float]], kind="limits", cost={}):
+class ReadCellLimits(Request[dict[str, float]], kind="limits", cost={}, bookkeeping=True):
     """Ask what the next cell may still use, by the name of each limit or meter."""

@@ -17,7 +17,7 @@ class AddPackages(Request[dict[str, str]], kind="packages", cost={}):
         return ", ".join(self.requirements)[:200]
 
 
-class CheckPackages(Request[tuple[str, ...]], kind="header", cost={}):
+class CheckPackages(Request[tuple[str, ...]], kind="header", cost={}, bookkeeping=True):
     """Ask which of these requirements this run's cells don't meet."""
 
     requirements: tuple[str, ...]

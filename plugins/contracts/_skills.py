@@ -16,9 +16,9 @@ class SkillText(Message):
     without: tuple[str, ...] = ()
 
 
-class ListSkills(Request[tuple[SkillSummary, ...]], kind="skills", cost={}):
+class ListSkills(Request[tuple[SkillSummary, ...]], kind="skills", cost={}, bookkeeping=True):
     """Ask which skills there are."""
 
 
-class ReadSkill(Request[SkillText], kind="skills", cost={}):
+class ReadSkill(Request[SkillText], kind="skills", cost={}, bookkeeping=True):
     name: str

@@ -57,12 +57,14 @@ def tool(
     replay: typing.Literal["recorded", "rerun"] = "recorded",
     max_threads: int = 32,
     listed: bool = True,
+    lazy: bool = False,
 ) -> Callable[[F], F]:
     """Offer a function as a tool of this plugin. Its signature and docstring are its schema.
 
     An async function runs in its caller's task. A plain one runs in a thread, at most
     `max_threads` at once. Guards see the arguments as the function will: validated and converted.
-    One that isn't `listed` is left out of a model's list and of `dir(tools)`.
+    One that isn't `listed` is left out of a model's list and of `dir(tools)`. A `lazy` one's schema,
+    which takes milliseconds to build, is built and checked only at its first use.
     """
     if not isinstance(plugin, Plugin):
         raise PluginError("Name the plugin: write @tool(plugin), not @tool.")
@@ -71,8 +73,7 @@ def tool(
         tool_name = name or function.__name__
         spec = _Lazy(function, tool_name, listed)
         try:
-            # Building a schema takes milliseconds, and most runs use few of our sixty tools.
-            if not str(getattr(function, "__module__", "")).startswith("cellbus."):
+            if not lazy:
                 _ = spec.about
         except (PydanticUserError, NameError, TypeError) as error:
             cause = str(error).partition("\n")[0]

@@ -23,13 +23,13 @@ def files(workspace: str | os.PathLike[str] = ".", **settings: Any) -> Plugin:
     plugin = Plugin("files", settings=FileSettings)
     plugin.lifespan(_lifespan)
     for reader in (read_file, list_dir, glob, grep):
-        tool(plugin, effect="read")(reader)
+        tool(plugin, effect="read", lazy=True)(reader)
     for writer in (file_write, apply_patch):
-        tool(plugin, effect="write")(writer)
-    tool(plugin, effect="read", listed=False)(copy_in)
-    tool(plugin, effect="write", listed=False)(copy_out)
+        tool(plugin, effect="write", lazy=True)(writer)
+    tool(plugin, effect="read", listed=False, lazy=True)(copy_in)
+    tool(plugin, effect="write", listed=False, lazy=True)(copy_out)
     if importlib.util.find_spec("pptx") is not None:
-        tool(plugin, effect="write")(write_presentation)
+        tool(plugin, effect="write", lazy=True)(write_presentation)
     for section in NOTES:
         plugin.handle(ReadPromptSection, target=section, effect="read")(read_note)
     plugin.handle(ReadPromptSection, target="workspace", effect="read")(describe_workspace)

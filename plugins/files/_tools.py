@@ -5,7 +5,7 @@ import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 from pydantic import DirectoryPath, Field, PositiveFloat, PositiveInt, field_validator
 
@@ -18,6 +18,9 @@ _MAX_LINE_CHARS = 500
 
 
 class FileSettings(Message):
+    harmless_keys: ClassVar = ("max_", "search_limit_s")
+    hidden_keys: ClassVar = ("workspace",)
+
     workspace: DirectoryPath = Field(default=Path(), validate_default=True)
     max_file_bytes: PositiveInt = 32 << 20
     max_copy_bytes: PositiveInt = 1 << 30

@@ -49,8 +49,8 @@ def toolkits(folder: str | os.PathLike[str], catalogue: Mapping[str, Mapping[str
 
 def _bare_plugin() -> Plugin:
     plugin = Plugin("toolkits", settings=ToolkitSettings)
-    tool(plugin, effect="read")(list_connections)
-    tool(plugin, effect="external")(connect_toolkit)
+    tool(plugin, effect="read", lazy=True)(list_connections)
+    tool(plugin, effect="external", lazy=True)(connect_toolkit)
     plugin.guard(CallTool, target="connect_toolkit")(ask_the_person)
     plugin.handle(ReadPromptSection, target="identities", effect="read")(describe_identities)
     plugin.handle(ReadPromptSection, target="integrations", effect="read")(describe_integrations)

@@ -5,7 +5,7 @@ import glob
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, StringConstraints
 
@@ -25,6 +25,8 @@ Limit = Annotated[int, Field(ge=1, le=100)]
 
 
 class MemorySettings(Message):
+    hidden_keys: ClassVar = ("folder", "manual", "workspace")
+
     folder: Path
     workspace: Path | None = None
     manual: Path | None = None
@@ -38,11 +40,11 @@ def memory(folder: str | os.PathLike[str], **settings: Any) -> Plugin:
     """
     plugin = Plugin("memory", settings=MemorySettings)
     plugin.lifespan(_lifespan)
-    tool(plugin, effect="read")(memory_recall)
+    tool(plugin, effect="read", lazy=True)(memory_recall)
     for function in (memory_store, memory_forget, save_preference, memory_ingest):
-        tool(plugin, effect="write")(function)
+        tool(plugin, effect="write", lazy=True)(function)
     if settings.get("manual"):
-        tool(plugin, effect="read")(search_manual)
+        tool(plugin, effect="read", lazy=True)(search_manual)
     if settings.get("workspace"):
         settings["workspace"] = Path(settings["workspace"]).resolve()
     return plugin.configure(folder=folder, **settings)

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from typing import Literal
+from typing import ClassVar, Literal
 
 import attrs
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -21,6 +21,8 @@ class Provider(Message):
 
 
 class ModelSettings(Message):
+    hidden_keys: ClassVar = ("default", "providers")
+
     default: str | None = None
     providers: dict[str, Provider] = Field(default_factory=dict)
     retries: NonNegativeInt = 4

@@ -6,7 +6,7 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import anyio
 from pydantic import Field, PositiveFloat
@@ -29,6 +29,8 @@ Prompt = Annotated[str, Field(pattern=r"\S", max_length=20_000)]
 
 
 class ScheduleSettings(Message):
+    hidden_keys: ClassVar = ("folder", "timezone")
+
     folder: Path
     timezone: ZoneName | None = None
     fire: bool = False
@@ -44,9 +46,9 @@ def schedules(folder: str | os.PathLike[str], **settings: Any) -> Plugin:
     """
     plugin = Plugin("schedules", settings=ScheduleSettings)
     plugin.lifespan(_lifespan)
-    tool(plugin, effect="read")(cron_list)
+    tool(plugin, effect="read", lazy=True)(cron_list)
     for function in (cron_add, cron_update, cron_remove):
-        tool(plugin, effect="write")(function)
+        tool(plugin, effect="write", lazy=True)(function)
     for name in ("cron_add", "cron_update"):
         plugin.guard(CallTool, target=name)(confirm_times)
     return plugin.configure(folder=folder, **settings)

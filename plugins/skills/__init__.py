@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import anyio.to_thread
 from pydantic import PositiveFloat
@@ -37,6 +37,8 @@ _MAX_FILES_LISTED = 100
 
 
 class SkillSettings(Message):
+    path_keys: ClassVar = ("folders", "python", "install_to")
+
     folders: tuple[Path, ...] = ()
     python: str | None = None
     script_limit_s: PositiveFloat = 300
@@ -55,11 +57,13 @@ def skills(folders: Iterable[str | os.PathLike[str]] = (), **settings: Any) -> P
     plugin.handle(ReadSkill, effect="read")(read_skill)
     plugin.guard(CallTool)(declared_tools_only)
     for function in (read_skill_file, run_skill_script):
-        tool(plugin, effect="read")(function)  # A script can change nothing but its scratch folder.
+        tool(plugin, effect="read", lazy=True)(
+            function
+        )  # A script can change nothing but its scratch folder.
     if settings.get("install_to"):
-        tool(plugin, effect="read")(_managing.skill_list)
-        tool(plugin, effect="write")(_managing.skill_create)
-        tool(plugin, effect="external")(_managing.skill_install)
+        tool(plugin, effect="read", lazy=True)(_managing.skill_list)
+        tool(plugin, effect="write", lazy=True)(_managing.skill_create)
+        tool(plugin, effect="external", lazy=True)(_managing.skill_install)
         plugin.guard(CallTool, target="skill_install")(_managing.ask_the_person)
     return plugin.configure(
         folders=[folders] if isinstance(folders, (str, os.PathLike)) else folders, **settings

@@ -28,10 +28,10 @@ def web(**settings: Any) -> Plugin:
     plugin = Plugin("web", settings=WebSettings).configure(**settings)
     plugin.lifespan(_lifespan)
     plugin.guard(CallTool, target="web_fetch")(keep_scripts_offline)
-    tool(plugin, effect="read")(web_fetch)
-    tool(plugin, effect="external")(http_request)
+    tool(plugin, effect="read", lazy=True)(web_fetch)
+    tool(plugin, effect="external", lazy=True)(http_request)
     if settings.get("search"):
-        tool(plugin, effect="read")(web_search)
+        tool(plugin, effect="read", lazy=True)(web_search)
     return plugin
 
 

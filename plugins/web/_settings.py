@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
@@ -14,6 +14,8 @@ _PROTOCOL_USE = ipaddress.ip_network("192.0.0.0/24")  # Older Pythons take most 
 
 
 class WebSettings(Message):
+    hidden_keys: ClassVar = ("resolver",)
+
     allow: tuple[str, ...] = ()
     for_scripts: bool = False
     search: Literal["searxng", "brave"] | None = None

@@ -185,7 +185,7 @@ async def test_a_journal_that_cannot_be_written_stops_writes_before_they_are_dis
 
     with pytest.raises(JournalError, match="full"):
         async with open_kernel(jobs(effect="write", pay=pay), journal=path) as kernel:
-            kernel._bus.journal._writer.records.db.execute("PRAGMA max_page_count = 1")
+            kernel._runtime.bus.journal._writer.records.db.execute("PRAGMA max_page_count = 1")
             with pytest.raises(CallFailed, match="full"):
                 await kernel.call(Job(name="pay", data="x" * 100_000))
     assert not paid

@@ -1,92 +1,123 @@
 """An isolated plugin's side: it is loaded here, and its `Context` leads to the host."""
 
 import contextlib
-import functools
 import os
 import socket
 from typing import Any
 
 import anyio
-import anyio.abc
 import attrs
 
 import cellbus.plugins.contracts  # noqa: F401  # Plugins need it, and this is imported before confinement.
-from cellbus.kernel import Plugin
-from cellbus.kernel._threads import Threads
+from cellbus.bus import Envelope, MessageNames, Threads, decode, encode
+from cellbus.kernel import Plugin, lowlevel
 
-from ..._config.origins import import_plugin
-from ..classes import classes_named
-from ..context import ProxyContext
+from .. import protocol
+from ..context import ProxyContext, context_for
 from .link import Link
+from .messages import Delivery, Manifest, Offered, Subscribed
+
+_MAX_THREADS = 32  # For what is no handler.
 
 
-def main(origin: dict[str, Any], settings: dict[str, Any]) -> None:
-    sock = socket.socket(fileno=int(os.environ["CELLBUS_LINK"]))
-    anyio.run(Guest(import_plugin(**origin).configure(**settings)).run, sock)
+def main(plugin: Plugin) -> None:
+    anyio.run(Guest(plugin).run, socket.socket(fileno=int(os.environ["CELLBUS_LINK"])))
 
 
-@attrs.define
+@attrs.frozen
+class _ToHost:
+    """`ticket` is the host's number for the call or the event that is being dealt with, if any."""
+
+    link: Link
+    ticket: int | None
+
+    async def ask(self, question: Any) -> Any:
+        return await self.link.ask({"ticket": self.ticket, "question": question})
+
+    def tell(self, notice: Any) -> None:
+        self.link.tell({"ticket": self.ticket, "notice": notice})
+
+
 class Guest:
-    plugin: Plugin
-    state: Any = None
-    link: Link = attrs.field(init=False)
-    tasks: anyio.abc.TaskGroup = attrs.field(init=False)
-    threads: Threads = attrs.field(init=False)
-    _stop: anyio.Event = attrs.field(init=False)
+    def __init__(self, plugin: Plugin) -> None:
+        self._settings, self._own, self._name = (
+            plugin.settings,
+            lowlevel.definition_of(plugin),
+            plugin.name,
+        )
+        self._state: Any = None
+        self._threads: dict[object, Threads] = {}
 
     async def run(self, sock: socket.socket) -> None:
-        self.link = Link.on(sock, self._answer)
-        self.threads, self._stop = Threads(self.plugin.name, 32), anyio.Event()
-        lifespan = self.plugin._lifespan or (lambda ctx: contextlib.nullcontext())
-        async with anyio.create_task_group() as self.tasks:
-            self.tasks.start_soon(self._serve)
-            async with lifespan(self._context({})) as self.state:
-                await self.link.ask(op="hello", **self._manifest())
-                await self._stop.wait()
-            self.tasks.cancel_scope.cancel()
+        self._link, stop = Link.on(sock, self._answer, lambda notice: None), anyio.Event()
 
-    async def _serve(self) -> None:
-        await self.link.serve()
-        self._stop.set()
+        async def serve() -> None:
+            await self._link.serve()
+            stop.set()
 
-    def _manifest(self) -> dict[str, Any]:
-        plugin = self.plugin
-        return {
-            "handlers": [
-                {
-                    "type": cls.__type_name__,
-                    "target": target,
-                    "effect": each.effect,
-                    "about": each.about,
-                }
-                for (cls, target), each in plugin._handlers.items()
-            ],
-            "hears": [cls.__type_name__ for each in plugin._subscribers for cls in each.types],
-            "guards": [each.request_type.__type_name__ for each in plugin._guards],
+        self._threads = {None: Threads(self._name, _MAX_THREADS)} | {
+            address: Threads(each.hook.name, each.max_threads)
+            for address, each in self._own.handlers.items()
         }
+        lifespan = self._own.lifespan or (lambda ctx: contextlib.nullcontext())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(serve)
+            ctx = ProxyContext(_ToHost(self._link, None), self._threads[None], self._settings)
+            async with lifespan(ctx) as self._state:
+                await self._link.ask({"hello": encode(self._manifest())})
+                await stop.wait()
+            tasks.cancel_scope.cancel()
 
-    def _context(self, asked: dict[str, Any]) -> ProxyContext:
-        ask = functools.partial(self.link.ask, ticket=asked.get("ticket"))
-        where = {key: asked[key] for key in ("tags", "run_id", "call_id") if key in asked}
-        return ProxyContext(ask, self.threads, self.plugin.settings, self.state, **where)
+    def _manifest(self) -> Manifest:
+        own = self._own
+        return Manifest(
+            version=protocol.VERSION,
+            handlers=[
+                Offered(
+                    type=cls.__type_name__,
+                    module=cls.__module__,
+                    target=target,
+                    effect=each.effect,
+                    about=dict(each.about),
+                )
+                for (cls, target), each in own.handlers.items()
+            ],
+            subscribers=[
+                Subscribed(
+                    name=each.hook.name.rpartition(".")[2],
+                    types=[cls.__type_name__ for cls in each.types],
+                    capacity=each.capacity,
+                    stall_s=each.stall_s,
+                )
+                for each in own.subscribers
+            ],
+            guards=[each.request_type.__type_name__ for each in own.guards],
+        )
 
     async def _answer(self, asked: dict[str, Any]) -> Any:
-        ctx = self._context(asked)
-        if asked["op"] == "hear":
-            for subscriber in self.plugin._subscribers:
-                if cls := next(
-                    (c for c in subscriber.types if c.__type_name__ in asked["types"]), None
-                ):
-                    cls = next((c for c in classes_named(cls, asked["types"][0])), cls)
-                    fields = {
-                        key: each for key, each in asked["data"].items() if key in cls.model_fields
-                    }
-                    await subscriber.hook(ctx, cls.model_validate(fields))
-            return None
-        (request_type, _), handler = next(
-            item
-            for item in self.plugin._handlers.items()
-            if (item[0][0].__type_name__, item[0][1]) == (asked["type"], asked["target"])
-        )
-        reply = await handler.hook(ctx, request_type.model_validate(asked["request"]))
-        return {"reply": reply, "charges": ctx.charges}
+        host = _ToHost(self._link, asked["ticket"])
+        if "delivery" in asked:
+            return await self._deliver(Delivery.model_validate(decode(asked["delivery"])), host)
+        invocation = protocol.Invocation.model_validate(decode(asked["invocation"]))
+        address, handler = list(self._own.handlers.items())[asked["handler"]]
+        ctx = context_for(invocation, host, self._threads[address], self._settings, self._state)
+        return await ctx.invoke(handler, address[0], invocation.request)
+
+    async def _deliver(self, delivery: Delivery, host: _ToHost) -> Any:
+        """The event is built as the most exact of its classes that this process has."""
+        subscriber = self._own.subscribers[delivery.subscriber]
+        try:
+            base = next(cls for cls in subscriber.types if cls.__type_name__ in delivery.types)
+            cls = next(iter(MessageNames.imported(base).namesakes(delivery.types[0])), base)
+            event = cls.model_validate(
+                {k: v for k, v in delivery.data.items() if k in cls.model_fields}
+            )
+            place = delivery.seq, delivery.time, delivery.run_id, delivery.call_id
+            ctx = ProxyContext(
+                host, self._threads[None], self._settings, self._state, delivery.tags
+            )
+            ctx.run_id, ctx.envelope = delivery.run_id, Envelope(*place, event, delivery.tags)
+            await subscriber.hook(ctx, event)
+        except (Exception, SystemExit) as error:
+            return protocol.ending_in(error).as_data()
+        return {}

@@ -9,43 +9,57 @@ import anyio
 import anyio.abc
 import attrs
 
-from cellbus.bus import decode, encode
-from cellbus.sandbox import ProtocolError
-from cellbus.sandbox._frames import Frames
+from cellbus.sandbox import Frames, ProtocolError
 
-from ..context import error_of, failure_of
+from ..protocol import ending_in
 
 _MAX_FRAME_BYTES = 64 << 20
 _MAX_OPEN = 4096
 
 
+Answerer = Callable[[dict[str, Any]], Awaitable[Any]]
+
+
+class Severed(Exception):
+    """The other side went away, or broke the protocol, before it answered."""
+
+
 @attrs.define
 class Link:
+    """What it carries is encoded data."""
+
     _frames: Frames
-    _answer: Callable[[dict[str, Any]], Awaitable[Any]]
+    _answer: Answerer
+    _hear: Callable[[dict[str, Any]], None]
     _ids: Any = attrs.Factory(itertools.count)
     _asked: dict[int, tuple[anyio.Event, dict[str, Any]]] = attrs.Factory(dict)
     _serving: dict[int, anyio.CancelScope] = attrs.Factory(dict)
     _ended: bool = False
 
     @classmethod
-    def on(cls, sock: socket.socket, answer: Callable[[dict[str, Any]], Awaitable[Any]]) -> "Link":
-        return cls(Frames(sock, _MAX_FRAME_BYTES, spin=False), answer)
+    def on(
+        cls, sock: socket.socket, answer: Answerer, hear: Callable[[dict[str, Any]], None]
+    ) -> "Link":
+        return cls(Frames(sock, _MAX_FRAME_BYTES, spin=False), answer, hear)
 
-    async def ask(self, **fields: Any) -> Any:
+    def tell(self, fields: dict[str, Any]) -> None:
+        """It gets no answer, and is heard before whatever is sent after it."""
+        self._frames.post({"tell": fields})
+
+    async def ask(self, fields: dict[str, Any]) -> Any:
         id, done = next(self._ids), anyio.Event()
         _, reply = self._asked[id] = done, {}
         try:
             if not self._ended:
-                await self._send({"ask": id, "fields": encode(fields)})
+                await self._send({"ask": id, "fields": fields})
                 await done.wait()
         finally:
             del self._asked[id]
             if not done.is_set():
                 self._frames.post({"cancel": id})
-        if "value" in reply:
-            return decode(reply["value"])
-        raise error_of(reply.get("status"), str(reply.get("error", "The plugin's process ended.")))
+        if "value" not in reply:
+            raise Severed
+        return reply["value"]
 
     async def _send(self, frame: dict[str, Any]) -> None:
         if self._frames.post(frame):
@@ -80,6 +94,8 @@ class Link:
             ):
                 self._serving[id] = anyio.CancelScope()
                 tasks.start_soon(self._serve_one, id, fields)
+            case {"tell": dict(fields)}:
+                self._hear(fields)
             case {"cancel": int(id)}:
                 if id in self._serving:
                     self._serving[id].cancel()
@@ -94,8 +110,8 @@ class Link:
     async def _serve_one(self, id: int, fields: dict[str, Any]) -> None:
         with self._serving[id]:
             try:
-                reply = {"value": encode(await self._answer(decode(fields)))}
+                value = await self._answer(fields)
             except (Exception, SystemExit) as error:
-                reply = failure_of(error)
-            await self._send({"reply": id, **reply})
+                value = ending_in(error).as_data()
+            await self._send({"reply": id, "value": value})
         del self._serving[id]

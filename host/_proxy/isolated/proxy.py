@@ -1,39 +1,34 @@
 """An isolated plugin's stand-in in the host. It trusts nothing that the guest says, and holds its grants."""
 
 import contextlib
-import fnmatch
 import itertools
 import logging
 import math
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal
 
 import anyio
 import anyio.abc
 import attrs
-from pydantic import ConfigDict
 
-from cellbus.bus import Event, Message, encode, stated
-from cellbus.kernel import (
-    CallError,
-    CallFailed,
-    Context,
-    Denied,
-    Effect,
-    Plugin,
-    PluginError,
-    Request,
-)
+from cellbus.bus import Event, MessageNames, Namesakes, decode, encode
+from cellbus.kernel import CallFailed, Context, Denied, Plugin, PluginError, Request, lowlevel
 from cellbus.plugins.contracts import CallTool
 from cellbus.sandbox import Cell, Options, OutputOnlyHost, Pool, SandboxError, Turn, open_pool
 
-from ..._config.settings import Grants
-from ..classes import classes_named
-from ..context import KERNELS_OWN, answer_of, event_of, request_of
-from .link import Link
+from .. import protocol
+from ..grants import Grants
+from ..host_end import HostEnd, matches
+from .link import Link, Severed
+from .messages import Delivery, Manifest, Offered, Subscribed
 
-_CODE = "from cellbus._proxy.isolated.guest import main; main(*context)"
+_GUEST = ("cellbus._proxy.isolated.guest", "cellbus._config.origins")
+_CODE = f"""
+from {_GUEST[0]} import main
+from {_GUEST[1]} import import_plugin
+main(import_plugin(**context[0]).configure(**context[1]))"""
+_OTHER_RELEASE = "Its Python has another release of cellbus than the host. Give both the same."
 _FIRST_WAIT_S, _MAX_WAIT_S, _SETTLED_S, _FAREWELL_S = 0.1, 30, 60, 1
 
 
@@ -42,25 +37,6 @@ class GrantDenied(Event):
 
     plugin: str
     reason: str
-
-
-class _Offered(Message):
-    type: str
-    target: str | None
-    effect: Effect
-    about: dict[str, Any]
-
-
-class _Manifest(Message):
-    model_config = ConfigDict(extra="ignore")
-
-    handlers: list[_Offered]
-    hears: list[str]
-    guards: list[str]
-
-
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatchcase(name, each) for each in patterns)
 
 
 def isolated(
@@ -76,7 +52,7 @@ def isolated(
     options = Options.model_validate(
         fields
         | {"net": grants.net, "env": grants.env, "checkpoint": False, "grace_s": 0.2}
-        | {"preload": ["cellbus._proxy.isolated.guest"]}
+        | {"preload": _GUEST}
         | ({"python": python} if python else {})
     )
 
@@ -105,7 +81,8 @@ class _Proxy:
     ctx: Context
     _link: Link | None = None
     _socket: socket.socket | None = None
-    _contexts: dict[int, Context] = attrs.Factory(dict)  # Of the calls that the guest is answering.
+    _ends: dict[int, HostEnd] = attrs.Factory(dict)  # Of what the guest is dealing with, by ticket.
+    _questions: protocol.Questions = attrs.Factory(protocol.Questions)
     _tickets: Any = attrs.Factory(itertools.count)
     _turn: Turn | None = None
     _started: Any = None
@@ -142,7 +119,7 @@ class _Proxy:
         )
         self._turn = turn
         self._socket, session.link = socket.socketpair()
-        link = Link.on(self._socket, lambda asked: self._answer(link, asked))
+        link = Link.on(self._socket, lambda asked: self._answer(link, asked), self._hear)
 
         async def serve() -> None:
             await link.serve()
@@ -155,7 +132,8 @@ class _Proxy:
                     try:
                         await session.run(turn)
                     except SandboxError as error:
-                        turn.stop("crashed", str(error))
+                        is_older = "No module named 'cellbus._" in str(error)
+                        turn.stop("crashed", _OTHER_RELEASE if is_older else str(error))
                     tasks.cancel_scope.cancel()
         finally:
             self._link = None
@@ -172,98 +150,118 @@ class _Proxy:
         logging.getLogger(f"cellbus.{self.name}").info("%a", text)
 
     async def _answer(self, link: Link, asked: dict[str, Any]) -> Any:
-        if asked["op"] == "hello":
-            return self._greet(link, _Manifest.model_validate(asked))
-        ctx = self.ctx if asked["ticket"] is None else self._contexts[asked["ticket"]]
-        if asked["op"] == "publish":
-            name = str(asked["type"])
-            if not _matches(name, self.grants.publish) or _matches(name, KERNELS_OWN):
-                reason = f"Plugin {self.name!r} may not publish {name!r}. Add it to grants.publish."
-                await ctx.publish(GrantDenied(plugin=self.name, reason=reason))
-                raise Denied(reason)
-            return await ctx.publish(event_of(name, asked["data"]))
-        request = request_of(str(asked["type"]), asked["data"])
-        try:
-            if (refusal := self._refusal(request, ctx)) is not None:
-                await ctx.publish(GrantDenied(plugin=self.name, reason=refusal))
-                raise Denied(refusal)
-            return {"reply": await ctx.call(request, timeout_s=asked["timeout_s"])}
-        except CallError as error:
-            return answer_of(error)
+        if "hello" in asked:
+            return self._greet(link, decode(asked["hello"]))
+        if asked["ticket"] is None:
+            return await HostEnd(self.ctx, self._questions, self._permit).answer(asked["question"])
+        return await self._ends[asked["ticket"]].answer(asked["question"])
 
-    def _greet(self, link: Link, manifest: _Manifest) -> None:
-        offered, log = Plugin(self.name), logging.getLogger("cellbus")
+    def _hear(self, told: dict[str, Any]) -> None:
+        if isinstance(ticket := told.get("ticket"), int) and ticket in self._ends:
+            self._ends[ticket].hear(told.get("notice"))
+
+    def _greet(self, link: Link, hello: dict[str, Any]) -> None:
+        if hello["version"] != protocol.VERSION and self._turn is not None:
+            return self._turn.stop("crashed", _OTHER_RELEASE)
+        manifest, offered = Manifest.model_validate(hello), Plugin(self.name)
+        names = MessageNames.imported(Request)
         for name in manifest.guards:
-            for cls in classes_named(Request, name):
+            for cls in names.namesakes(name):
                 offered.guard(cls)(self._cannot_guard)
-        for each in manifest.handlers:
-            is_tool = each.type == CallTool.__type_name__ and each.target is not None
-            classes = classes_named(Request, each.type)
-            if not (is_tool or (_matches(each.type, self.grants.handle) and classes)):
-                log.warning(
-                    "Plugin %r doesn't get %a: the host must import it, and grants.handle name it.",
-                    self.name,
-                    each.type,
-                )
-                continue
+        for place, each in enumerate(manifest.handlers):
             # With a way out of its process, its word that it only reads can't be checked.
-            effect = (
-                "external"
-                if self.grants.net
-                else "write"
-                if self.grants.write and each.effect == "read"
-                else each.effect
-            )
-            for cls in classes:
-                offered.handle(cls, target=each.target, effect=effect, about=each.about)(
-                    self._forwarder(each)
-                )
-        if manifest.hears and self.grants.hear:
-            offered.subscribe(Event)(self._listener(set(manifest.hears)))
+            effect = "write" if self.grants.write and each.effect == "read" else each.effect
+            options: dict[str, Any] = {"effect": "external" if self.grants.net else effect}
+            for cls in self._classes_for(each, names):
+                register = offered.handle(cls, target=each.target, about=each.about, **options)
+                register(self._forwarder(place, each))
+        for place, one in enumerate(manifest.subscribers if self.grants.hear else ()):
+            register = offered.subscribe(Event, capacity=one.capacity, stall_s=min(one.stall_s, 1))
+            register(self._listener(place, one))
         self._link = link
         self.ctx.adopt(offered)
         if self._started is not None:
             self._started, started = None, self._started
             started()
+        return None
 
-    def _refusal(self, request: Request[Any], ctx: Context) -> str | None:
-        traits = request.__traits__
-        target = getattr(request, traits.target) if traits.target else None
-        name = (
-            request.__type_name__
-            if target is None
-            else f"{traits.kind or request.__type_name__}:{target}"
+    def _classes_for(self, offered: Offered, names: MessageNames[Any]) -> list[type[Request[Any]]]:
+        is_tool = offered.type == CallTool.__type_name__ and offered.target is not None
+        why = "the host must import it, and grants.handle name it."
+        if is_tool:
+            return [CallTool]
+        try:
+            if matches(offered.type, self.grants.handle) and names.namesakes(offered.type):
+                return names.versions(offered.type, offered.module)
+        except Namesakes as doubt:
+            why = str(doubt)
+        logging.getLogger("cellbus").warning(
+            "Plugin %r doesn't get %a: %s", self.name, offered.type, why
         )
-        route = ctx._kernel._registry.find(request, target)
-        if _matches(name, self.grants.call) or (route is not None and route.plugin is ctx._plugin):
-            return None
-        return f"Plugin {self.name!r} may not call {name!r}. Add it to grants.call."
+        return []
+
+    async def _permit(self, wanted: str | Request[Any], ctx: Context) -> None:
+        if isinstance(wanted, str):
+            verb, name = "publish", wanted
+            is_allowed = matches(name, self.grants.publish) and not matches(
+                name, protocol.KERNELS_OWN
+            )
+        else:
+            traits = wanted.__traits__
+            target = getattr(wanted, traits.target) if traits.target else None
+            verb, name = "call", wanted.__type_name__
+            name = name if target is None else f"{traits.kind or name}:{target}"
+            route = lowlevel.runtime_of(ctx).registry.find(wanted, target)
+            is_its_own = route is not None and route.plugin is lowlevel.loaded_of(ctx)
+            is_allowed = is_its_own or matches(name, self.grants.call)
+        if not is_allowed:
+            reason = f"Plugin {self.name!r} may not {verb} {name!r}. Add it to grants.{verb}."
+            await ctx.publish(GrantDenied(plugin=self.name, reason=reason))
+            raise Denied(reason)
 
     async def _cannot_guard(self, request: Any) -> None:
         raise Denied(f"Plugin {self.name!r} has a guard, which can't run isolated. So it refuses.")
 
-    def _forwarder(self, offered: _Offered) -> Any:
+    def _forwarder(self, place: int, offered: Offered) -> Any:
         async def forward(request: Request[Any], ctx: Context) -> Any:
-            where = {"type": offered.type, "target": offered.target, "call_id": ctx.call_id}
-            answer = await self._tell(ctx, op="call", request=stated(request), **where)
-            ctx.charge(answer["charges"])
-            return answer["reply"]
+            with self._end_for(ctx) as (end, ticket):
+                invocation = end.invocation(request, offered.target, with_facts=True).as_data()
+                end.may_have_acted = ctx.effect != "read"
+                return await self._send(end, ticket=ticket, handler=place, invocation=invocation)
 
         return forward
 
-    def _listener(self, wanted: set[str]) -> Any:
+    def _listener(self, place: int, subscribed: Subscribed) -> Any:
         async def hear(event: Event, ctx: Context) -> None:
             names = [cls.__type_name__ for cls in type(event).__mro__ if issubclass(cls, Event)]
-            if _matches(names[0], self.grants.hear) and not wanted.isdisjoint(names):
-                await self._tell(ctx, op="hear", types=names, data=event)
+            if not matches(names[0], self.grants.hear) or set(subscribed.types).isdisjoint(names):
+                return
+            assert ctx.envelope is not None
+            where: dict[str, Any] = {**ctx.envelope._asdict(), "tags": dict(ctx.tags)}
+            del where["event"]
+            data = decode(encode(event))
+            delivery = Delivery(subscriber=place, types=names, data=data, **where)
+            with self._end_for(ctx) as (end, ticket):
+                await self._send(end, ticket=ticket, delivery=encode(delivery))
 
+        hear.__name__ = subscribed.name
         return hear
 
-    async def _tell(self, ctx: Context, **fields: Any) -> Any:
+    @contextlib.contextmanager
+    def _end_for(self, ctx: Context) -> Iterator[tuple[HostEnd, int]]:
+        ticket = next(self._tickets)
+        try:
+            with HostEnd(ctx, self._questions, self._permit) as self._ends[ticket]:
+                yield self._ends[ticket], ticket
+        finally:
+            del self._ends[ticket]
+
+    async def _send(self, end: HostEnd, **fields: Any) -> Any:
         if self._link is None:
             raise CallFailed(f"Plugin {self.name!r} has crashed, and is restarting.")
-        self._contexts[ticket := next(self._tickets)] = ctx
         try:
-            return await self._link.ask(ticket=ticket, tags=ctx.tags, run_id=ctx.run_id, **fields)
-        finally:
-            del self._contexts[ticket]
+            return end.conclude(await self._link.ask(fields))
+        except Severed:
+            raise protocol.error_of_a_death(
+                "The plugin's process ended", end.may_have_acted
+            ) from None

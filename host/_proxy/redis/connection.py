@@ -15,9 +15,8 @@ import anyio.abc
 import anyio.to_thread
 import attrs
 
-from cellbus.bus import Signal, dumps
+from cellbus.bus import Signal, dumps, sole
 from cellbus.kernel import PluginError, describe
-from cellbus.kernel._errors import sole
 
 from .channel import ReliableChannel
 from .wire import VERSION, Announcement, M, Note, Packet, RemoteSettings, new_id, unpack

@@ -12,7 +12,7 @@ import attrs
 from cellbus.bus import Signal, dumps
 from cellbus.kernel import CallFailed, LimitExceeded
 
-from ..context import answer_of
+from .. import protocol
 from .channel import ReliableChannel
 from .connection import EXPIRY_S, RedisConnection, list_workers, log
 from .wire import VERSION, Announcement, Catalogue, Note, Op, RemoteSettings, new_id, pack, unpack
@@ -78,7 +78,7 @@ class SentJob:
                 try:
                     self.send("answer", [id, await answer(question)])
                 except LimitExceeded as error:
-                    self.send("answer", [id, answer_of(error)])
+                    self.send("answer", [id, protocol.refusal(error).as_data()])
             del scopes[id]
 
         async with anyio.create_task_group() as tasks:
@@ -140,6 +140,11 @@ class Dispatcher:
 
     def _ready(self) -> list[Announcement]:
         return [each for each in self._workers if each.version == VERSION and not each.draining]
+
+    def are_current(self, queues: Collection[str]) -> bool:
+        """Whether all the workers of these queues know today's protocol for handlers."""
+        able = (each for each in self._workers if not set(each.queues).isdisjoint(queues))
+        return {each.protocol for each in able} == {protocol.VERSION}
 
     def _on_stray(self, line: ReliableChannel, note: Note) -> None:
         if note[1] != "taken":

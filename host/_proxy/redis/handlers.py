@@ -1,18 +1,15 @@
 """The host's stand-ins for the handlers that workers offer."""
 
-import fnmatch
 from typing import Any
 
 import attrs
 
-from cellbus.bus import decode, encode, stated
-from cellbus.kernel import CallError, CallFailed, CallUncertain, Context, Denied, Plugin, Request
-from cellbus.kernel._registry import Route
-from cellbus.kernel._threads import Threads
+from cellbus.bus import MessageNames, Namesakes, decode
+from cellbus.kernel import CallFailed, Context, Denied, Plugin, Request, lowlevel
 from cellbus.plugins.contracts import CallTool, QueryModel
 
-from ..classes import classes_named
-from ..context import KERNELS_OWN, answer_of, error_of, event_of, failure_of, request_of
+from .. import protocol
+from ..host_end import HostEnd
 from .dispatch import Dispatcher
 from .wire import Catalogue, Offer
 
@@ -23,29 +20,28 @@ _MAX_TRIES = 3  # A call that kills its worker must not take the whole pool.
 class StandIns:
     _ctx: Context
     dispatcher: Dispatcher = attrs.field(init=False)
-    _known: dict[tuple[str, str | None], "_StandIn"] = attrs.Factory(dict)
+    _known: dict[tuple[str, str, str | None], "_StandIn"] = attrs.Factory(dict)
+    _questions: protocol.Questions = attrs.Factory(protocol.Questions)
 
     def add(self, queue: str, catalogue: Catalogue) -> None:
         """One stays when its workers have gone, so that its calls wait for the next."""
-        loaded, offered = self._ctx._plugin, Plugin("remote")
+        loaded, offered = lowlevel.loaded_of(self._ctx), Plugin("remote")
+        names = MessageNames.imported(Request)
         for offer in catalogue.offers:
-            known = self._known.get((offer.type, offer.target))
-            if known is None or (known.offer.plugin, known.offer.effect) != (
-                offer.plugin,
-                offer.effect,
-            ):
-                known = self._known[offer.type, offer.target] = _StandIn(self.dispatcher, offer)
+            known = self._known.get(key := (offer.plugin, offer.type, offer.target))
+            if known is None or known.offer.effect != offer.effect:
+                known = self._known[key] = _StandIn(self.dispatcher, self._questions, offer)
             known.offer = offer
             known.queues.add(queue)
-            for cls in filter(_may_leave, classes_named(Request, offer.type)):
+            for cls in filter(_may_leave, names.namesakes(offer.type)):
+                handle = offered.configure()
                 about = decode(offer.about)
-                offered.handle(cls, target=offer.target, effect=offer.effect, about=about)(
+                handle.handle(cls, target=offer.target, effect=offer.effect, about=about)(
                     known.call
                 )
-                handler = offered._handlers[cls, offer.target]
-                route = Route(loaded, handler, Threads(handler.hook.name, 1))
-                loaded.stand_ins[cls, offer.target] = offer.plugin, route
-        self._ctx._kernel._registry.rebuild()
+                for address, handler in lowlevel.definition_of(handle).handlers.items():
+                    loaded.stand_in(address, handler, offer.plugin)
+        lowlevel.runtime_of(self._ctx).registry.rebuild()
 
 
 def _may_leave(cls: type[Request[Any]]) -> bool:
@@ -56,69 +52,47 @@ def _may_leave(cls: type[Request[Any]]) -> bool:
 @attrs.define
 class _StandIn:
     dispatcher: Dispatcher
+    questions: protocol.Questions
     offer: Offer
     queues: set[str] = attrs.Factory(set)
 
     async def call(self, request: Request[Any], ctx: Context) -> Any:
-        offer = self.offer
-        if offer.has_guards and offer.plugin not in ctx._kernel._registry.plugins:
-            raise Denied(f"Plugin {offer.plugin!r} has guards, so the host must load it too.")
-        work = {
-            "do": "handle",
-            "type": offer.type,
-            "target": offer.target,
-            "request": encode(stated(request)),
-            "needs_leave": ctx.effect != "read" or offer.effect != "read",
-            "tags": dict(ctx.tags),
-            "run_id": ctx.run_id,
-            "call_id": ctx.call_id,
-        }
+        self._check(request, ctx)
         for _ in range(_MAX_TRIES):
-            attempt, ticket = _Attempt(ctx), await self.dispatcher.submit(self.queues, work)
-            try:
-                await ticket.attend(attempt.answer)
-            finally:
-                ticket.close()
-            if ticket.result is not None:
-                return _reply(decode(ticket.result), ctx)
-            if attempt.may_have_acted:
-                raise CallUncertain(
-                    "The worker went away after the call had begun. It may have taken effect, "
-                    "so it was not sent again."
-                )
+            with HostEnd(ctx, self.questions) as end:
+                if (ending := await self._attempt(request, end)) is not None:
+                    return end.conclude(ending)
+            if end.may_have_acted:
+                raise protocol.error_of_a_death("The worker went away", may_have_acted=True)
         raise CallFailed(f"{_MAX_TRIES} workers in turn went away with this call.")
 
-
-def _reply(result: Any, ctx: Context) -> Any:
-    if result.get("charges"):
-        ctx.charge(result["charges"])
-    if "error" in result:
-        raise error_of(result.get("status"), str(result["error"]))
-    return result["reply"]
-
-
-@attrs.define
-class _Attempt:
-    ctx: Context
-    may_have_acted: bool = False
-
-    async def answer(self, question: Any) -> Any:
+    def _check(self, request: Request[Any], ctx: Context) -> None:
+        """A catalogue has only names. The host's own copy of the plugin says which class is meant."""
+        offer, cls = self.offer, type(request)
+        own = lowlevel.runtime_of(ctx).registry.plugins.get(offer.plugin)
+        if offer.has_guards and own is None:
+            raise Denied(f"Plugin {offer.plugin!r} has guards, so the host must load it too.")
+        if cls in (CallTool, QueryModel) or (own and (cls, offer.target) in own.routes):
+            return
         try:
-            match decode(question):
-                case {"op": "begin"}:
-                    self.may_have_acted = True
-                    return {}
-                case {"op": "publish", "type": str(name), "data": data} if not any(
-                    fnmatch.fnmatchcase(name, each) for each in KERNELS_OWN
-                ):
-                    await self.ctx.publish(event_of(name, data))
-                    return {}
-                case {"op": "call", "type": str(name), "data": data, "timeout_s": timeout_s}:
-                    self.may_have_acted = True  # Its caller reads, but this may write.
-                    reply = await self.ctx.call(request_of(name, data), timeout_s=timeout_s)
-                    return {"reply": encode(reply)}
-            raise Denied("A worker may not ask for that.")
-        except CallError as error:
-            return answer_of(error)
-        except (TypeError, ValueError) as error:
-            return failure_of(error)
+            MessageNames.imported(Request).versions(offer.type)
+        except Namesakes as doubt:
+            raise CallFailed(f"{doubt} Or load {offer.plugin!r} in the host too.") from None
+
+    async def _attempt(self, request: Request[Any], end: HostEnd) -> Any:
+        async def hear(said: Any) -> None:
+            match said:
+                case ["notice", notice]:
+                    end.hear(notice)
+
+        is_current = self.dispatcher.are_current(self.queues)
+        work = end.invocation(request, self.offer.target, with_facts=is_current).as_data()
+        is_write = end.ctx.effect != "read" or self.offer.effect != "read"
+        job = await self.dispatcher.submit(
+            self.queues, work | {"do": "handle", "needs_leave": is_write}
+        )
+        try:
+            await job.attend(end.answer, hear)
+        finally:
+            job.close()
+        return job.result

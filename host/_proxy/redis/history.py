@@ -1,16 +1,14 @@
 """What a remote session has done, so that another worker can do it again. None of this does I/O."""
 
-import contextlib
 import hashlib
 from collections import defaultdict, deque
 from typing import Any
 
-import anyio
 import attrs
 
 from cellbus.bus import dumps, encode
 from cellbus.plugins.cells._repeating import essence
-from cellbus.sandbox import Cell, Turn
+from cellbus.sandbox import Cell, OutputOnlyHost, Turn
 
 MAX_BYTES = 16 << 20
 _STEP_BYTES = 200
@@ -76,23 +74,15 @@ class SessionHistory:
             self.steps, self._size = [], 0
 
 
-class RecordedAnswers:
+class RecordedAnswers(OutputOnlyHost):
     """The host of a cell that is run again. It answers from the past, and makes no call."""
 
     def __init__(self, step: PastCell) -> None:
+        super().__init__()
         self._step, self._surprises = step, list[str]()
         self._left = defaultdict[bytes, deque[Any]](deque)
         for question, reply in step.answers:
             self._left[question].append(reply)
-
-    async def print(self, stream: str, text: str) -> None:
-        pass
-
-    def move_on_after(self, seconds: float) -> anyio.CancelScope:
-        return anyio.move_on_after(seconds)
-
-    def busy(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
 
     async def ask(self, op: str, data: Any) -> dict[str, Any]:
         if replies := self._left[_digest(dumps([op, encode(data)]))]:

@@ -9,7 +9,7 @@ import attrs
 
 from cellbus.kernel import LimitExceeded
 
-from ..context import failure_of
+from ..protocol import ending_in
 from .channel import ReliableChannel
 from .wire import Op
 
@@ -43,6 +43,9 @@ class TakenJob:
                 self.send("withdraw", id)
         return answers[0]
 
+    def tell(self, notice: Any) -> None:
+        self.send("print", ["notice", notice])
+
     def deliver(self, op: Op, data: Any) -> None:
         match op, data:
             case "answer", [int(id), answer] if id in self._asked:
@@ -61,6 +64,6 @@ class TakenJob:
         try:
             self.send("end", result)
         except LimitExceeded as error:
-            self.send("end", failure_of(error))
+            self.send("end", ending_in(error).as_data())
         self.line.jobs.pop(self.id, None)
         self.line.used_at = anyio.current_time()

@@ -28,7 +28,7 @@ _MAX_UPLOADS, _PART_BYTES = 16, 4 << 20
 
 def capped(asked: dict[str, Any], own: CellSettings) -> Options:
     """What a host asks for, as far as this worker allows it. This blocks."""
-    fields: dict[str, Any] = {"python": own.python, "preload": own.preload, "head_start": None}
+    fields: dict[str, Any] = {"python": own.python, "preload": own.preload}
     for name, field in Options.model_fields.items():
         wish, mine = asked.get(name, field.default), getattr(own, name)
         if name in ("read", "write"):

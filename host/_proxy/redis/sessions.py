@@ -13,7 +13,7 @@ import attrs
 
 from cellbus.bus import decode, encode
 from cellbus.kernel import CallFailed
-from cellbus.sandbox import Options, ProtocolError, SandboxError, SaveError, Setback, Turn
+from cellbus.sandbox import Options, ProtocolError, SandboxError, SaveError, Setback, Turn, joined
 
 from .dispatch import Dispatcher, SentJob
 from .history import PastCell, RecordedAnswers, SessionHistory
@@ -40,6 +40,10 @@ class RemotePool:
             self._sessions.remove(session)
             await session.aclose()
 
+    def let_go(self) -> None:
+        for session in self._sessions:
+            session.let_go()
+
 
 @attrs.frozen
 class Pools:
@@ -49,14 +53,13 @@ class Pools:
 
     @contextlib.asynccontextmanager
     async def open_pool(
-        self, options: Options, hidden: object, *, spare: bool = True
+        self, options: Options, hidden: object, **for_local_pools: object
     ) -> AsyncIterator[RemotePool]:
         pool = RemotePool(self.dispatcher, options)
         try:
             yield pool
         finally:
-            for session in pool._sessions:
-                session.let_go()
+            pool.let_go()
 
 
 @attrs.define(eq=False)
@@ -159,7 +162,7 @@ class RemoteSession:
         self._note(Setback(None, (f"{_WENT_AWAY} All variables are gone: {why}.",)))
 
     def _note(self, setback: Setback) -> None:
-        self.setback = setback if self.setback is None else self.setback.then(setback)
+        self.setback = joined(self.setback, setback)
 
     def _send(self, work: dict[str, Any]) -> SentJob:
         hold, ticket = self._hold, SentJob()

@@ -18,6 +18,8 @@ from pydantic import (
 from cellbus.bus import Message, dumps
 from cellbus.kernel import Effect, LimitExceeded, describe
 
+from ..protocol import Invocation
+
 VERSION = 1
 MAX_MESSAGE_BYTES = 100 << 20  # A value of max_value_bytes fits, also where JSON escapes all of it.
 _ROOM_BYTES = 2 << 20  # For a packet's heading, and the small notes before a large one.
@@ -74,6 +76,7 @@ class Announcement(Message):
 
     version: int
     name: str
+    protocol: int = 1  # The version of `protocol.py` that its handlers know.
     capacity: int = 0
     sessions: int = 0
     calls: int = 0
@@ -99,15 +102,11 @@ class HoldSession(Message):
     settings: dict[str, Any]
 
 
-class Handle(Message):
+class Handle(Invocation):
+    """Its `request` is still encoded."""
+
     do: Literal["handle"] = "handle"
-    type: str
-    target: str | None
-    request: Any
-    needs_leave: bool  # It must not start until the host says so.
-    tags: dict[str, str]
-    run_id: str | None
-    call_id: str
+    needs_permission: bool = Field(alias="needs_leave")  # It must not start until the host says so.
 
 
 class Job(Message):

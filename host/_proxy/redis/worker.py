@@ -13,13 +13,21 @@ import anyio
 import anyio.abc
 import attrs
 
-from cellbus.bus import Signal, decode, dumps, encode
-from cellbus.kernel import Kernel, NoHandler, Plugin, PluginError, Request, describe, open_kernel
-from cellbus.kernel._errors import sole
+from cellbus.bus import MessageNames, Signal, decode, dumps, encode, sole
+from cellbus.kernel import (
+    Kernel,
+    NoHandler,
+    Plugin,
+    PluginError,
+    describe,
+    lowlevel,
+    open_kernel,
+)
 from cellbus.plugins.cells._settings import CellSettings
 from cellbus.sandbox import SandboxError
 
-from ..context import ProxyContext, error_of, failure_of
+from .. import protocol
+from ..context import context_for
 from .channel import ReliableChannel
 from .connection import BLOCK_MS, EXPIRY_S, Command, RedisConnection, hold, trim
 from .jobs import TakenJob
@@ -77,7 +85,6 @@ class RemoteWorker:
     connection: RedisConnection = attrs.field(init=False)
     is_draining: bool = False
     _catalogue: str = ""
-    _classes: dict[str, type[Request[Any]]] = attrs.Factory(dict)
     _queues: list[str] = attrs.Factory(list)
     _lines: dict[str, ReliableChannel] = attrs.Factory(dict)  # By host.
     _load: Counter[str] = attrs.Factory(Counter)  # By queue.
@@ -89,17 +96,16 @@ class RemoteWorker:
         offers = tuple(
             Offer(
                 plugin=name,
-                has_guards=bool(loaded.definition._guards),
+                has_guards=bool(loaded.definition.guards),
                 type=cls.__type_name__,
                 target=target,
                 effect=route.handler.effect,
                 about=encode(route.handler.about),
             )
-            for name, loaded in self._kernel._registry.plugins.items()
+            for name, loaded in lowlevel.runtime_of(self._kernel).registry.plugins.items()
             for (cls, target), route in loaded.routes.items()
             if name != "kernel"
         )
-        self._classes = {cls.__type_name__: cls for cls, _ in self._kernel._registry.routes}
         self._catalogue = dumps(Catalogue(offers=offers).model_dump())
         digest = hashlib.blake2s(self._catalogue.encode(), digest_size=8).hexdigest()
         self._queues = ["cells"] * bool(self._session_host) + [digest] * bool(offers)
@@ -143,6 +149,7 @@ class RemoteWorker:
         settings, id = self.settings, self.connection.id
         word = Announcement(
             version=VERSION,
+            protocol=protocol.VERSION,
             name=self.name,
             capacity=self.capacity,
             sessions=self._load["cells"],
@@ -212,7 +219,7 @@ class RemoteWorker:
                 with job.scope:
                     result = await work(job, data)
             except (Exception, SystemExit) as error:
-                result = failure_of(sole(error))
+                result = protocol.ending_in(error).as_data()
             finally:
                 job.end(result)
                 self._load[queue] -= 1
@@ -238,22 +245,14 @@ class RemoteWorker:
         )
 
     async def _handle(self, job: TakenJob, work: Handle) -> Any:
-        async def ask(**question: Any) -> Any:
-            answer = decode(await job.ask(encode(question)))
-            if "error" in answer and question["op"] != "call":
-                raise error_of(answer["status"], answer["error"])
-            return answer
-
         job.send("taken")
-        cls, routes = self._classes.get(work.type), self._kernel._registry.routes
-        if cls is None or (route := routes.get((cls, work.target))) is None:
+        routes = lowlevel.runtime_of(self._kernel).registry.routes
+        classes = MessageNames(cls for cls, target in routes if target == work.target)
+        if not (found := classes.versions(work.type)):
             raise NoHandler(f"The worker {self.name} no longer has this handler.")
-        if work.needs_leave or route.handler.effect != "read":
-            await ask(op="begin")
-        plugin, where = route.plugin, (work.tags, work.run_id, work.call_id)
-        ctx = ProxyContext(ask, route.threads, plugin.definition.settings, plugin.state, *where)
-        try:
-            reply = await route.handler.hook(ctx, cls.model_validate(decode(work.request)))
-            return {"reply": encode(reply), "charges": ctx.charges}
-        except (Exception, SystemExit) as error:
-            return {**failure_of(sole(error)), "charges": ctx.charges}
+        route = routes[found[0], work.target]
+        ctx = context_for(
+            work, job, route.threads, route.plugin.plugin.settings, route.plugin.state
+        )
+        ask_first = work.needs_permission or route.handler.effect != "read"
+        return await ctx.invoke(route.handler, found[0], decode(work.request), ask_first=ask_first)

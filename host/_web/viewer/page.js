@@ -1,7 +1,7 @@
 "use strict";
 // Recorded text reaches the page only through `el`, as text nodes.
 const ROW = 26, MAX_TEXT = 200000;
-const ROUTINE = new Set(["catalogue", "autonomy", "inbox", "limits", "skills", "toolset", "prompt", "evidence", "header"]);
+const ROUTINE = new Set(document.body.dataset.bookkeeping.split(" "));
 const $ = (id) => document.getElementById(id);
 const embedded = JSON.parse($("data").textContent);
 const address = new URLSearchParams(location.hash.slice(1));

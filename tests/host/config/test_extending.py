@@ -17,8 +17,8 @@ import pytest
 
 import cellbus
 from cellbus._config.extensions import watcher
+from cellbus._config.model import Config
 from cellbus._config.origins import import_plugin
-from cellbus._config.settings import Config
 
 from support import ROOT, command, json_lines, write_skill
 

@@ -131,3 +131,12 @@ async def test_a_run_of_format_2_replays_with_its_files_and_displays(tmp_path, n
     outcome = await recordings.replay(run, journal=folder / "journal.db")
     assert (outcome.status, outcome.result.value) == ("ok", [70_000, "from the workspace"])
     assert outcome.result.displays[0].data["image/png"] == b"x" * 70_000
+
+
+async def test_a_call_that_is_read_alone_has_its_release(tmp_path):
+    async with cellbus.open_kernel(journal=tmp_path / "new.db") as kernel:
+        await kernel.call(cellbus.kernel.ReadClock())
+    with cellbus.bus.read_journal(tmp_path / "new.db") as journal:
+        run = journal.find_run("last").id
+        [call] = journal.calls(run).values()
+        assert journal.call(run, call.call_id).release == call.release == cellbus.bus.RELEASE

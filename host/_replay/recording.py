@@ -2,36 +2,13 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 
-from cellbus.bus import RELEASE, CallRecord, decode
+from cellbus.bus import RELEASE, CallError, CallRecord, Request, decode, error_class
 
-from . import _errors
-from ._errors import CallError
-from ._request import Request
-
-_ERRORS = (
-    _errors.CallFailed,
-    _errors.CallCancelled,
-    _errors.CallTimeout,
-    _errors.CallUncertain,
-    _errors.Denied,
-    _errors.LimitExceeded,
-    _errors.NoHandler,
-)
-
-
-class OwnWording(Protocol):
-    """Which calls hold cellbus's own words. Where an older release made them, they aren't compared."""
-
-    def is_bookkeeping(self, kind: str) -> bool:
-        """A release may make such calls, or leave them out."""
-
-    def words_request(self, call: CallRecord, parent: CallRecord) -> bool: ...
-
-    def words_reply(self, call: CallRecord) -> bool: ...
+from .wording import OwnWording
 
 
 @attrs.define(eq=False)
@@ -74,9 +51,7 @@ class Part:
     def error(self) -> CallError | None:
         if self.record.status == "ok":
             return None
-        cls = next(
-            (each for each in _ERRORS if each.status == self.record.status), _errors.CallFailed
-        )
+        cls = error_class(self.record.status)
         return cls(self.record.error or "", partial=decode(self.record.partial))
 
 

@@ -1,150 +1,34 @@
 """Configuration: the user's file, then the workspace's, then the environment, then flags."""
 
 import contextlib
-import difflib
-import hashlib
-import importlib
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 import platformdirs
-from pydantic import Field, PositiveFloat, ValidationError
+from pydantic import ValidationError
 
-from cellbus.bus import Message
+from cellbus.bus import suggestion
 from cellbus.kernel import describe
 from cellbus.plugins._disk import parse_toml
 
-from . import trust as _trust
+from .._proxy.grants import Grants
+from . import trust
+from .model import AGENT_FOLDER, PATH_KEYS, SKILL_FOLDERS, Config, ConfigError, PluginEntry, Table
+from .standard import TABLES
 
 FILE_NAME = "cellbus.toml"
-SKILL_FOLDERS, AGENT_FOLDER = (".agents/skills", ".claude/skills"), ".agents/definitions"
-OPTIONAL_TABLES = ("cells", "files", "memory", "schedules", "shell", "skills", "storage", "web")
-STANDARD_TABLES = ("agents", "approvals", "models", "plans", "remote", "wallet", *OPTIONAL_TABLES)
-# Settings of the standard plugins that are no keys: the host sets them, or they have no effect.
-_NO_KEYS = {
-    "agents": {"definitions"},
-    "approvals": {"autonomy"},
-    "cells": {"had_grants", "head_start", "installs_any", "recorded_packages"},
-    "files": {"workspace"},
-    "memory": {"folder", "manual", "workspace"},
-    "models": {"default", "providers"},
-    "schedules": {"folder", "timezone"},
-    "shell": {
-        "checkpoint",
-        "head_start",
-        "max_checkpoint_bytes",
-        "max_value_bytes",
-        "preload",
-        "workspace",
-    },
-    "storage": {"folder"},
-    "web": {"resolver"},
-}
 _MAX_BYTES = 1 << 20
 _ENVIRONMENT = {
     "CELLBUS_JOURNAL": "journal",
     "CELLBUS_MODEL": "model",
     "CELLBUS_AUTONOMY": "autonomy",
 }
-# All that a workspace may set until it is trusted. The rest could widen permissions.
-_HARMLESS = {
-    "cells": ("limit_s", "grace_s", "idle_s", "checkpoint", "save", "max_"),
-    "agents": ("max_",),
-    "files": ("max_", "search_limit_s"),
-}
-_PATH_KEYS = {
-    "workspace",
-    "journal",
-    "data",
-    "install_to",
-    "read",
-    "write",
-    "keep_files",
-    "python",
-    "folders",
-    "path",
-    "cwd",
-}
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
-Table = dict[str, Any]
-
-
-class ConfigError(Exception):
-    """Configuration can't be read, or makes no sense."""
-
-
-class Grants(Message):
-    hear: tuple[str, ...] = ()
-    publish: tuple[str, ...] = ()
-    call: tuple[str, ...] = ()
-    handle: tuple[str, ...] = ()
-    read: tuple[Path, ...] = ()
-    write: tuple[Path, ...] = ()
-    net: bool = False
-    env: tuple[str, ...] = ()
-
-
-class PluginEntry(Message):
-    enabled: bool = True
-    path: Path | None = None
-    settings: Table = Field(default_factory=dict)
-    start_timeout_s: PositiveFloat = 30
-    isolated: bool = False
-    python: Path | None = None
-    grants: Grants = Grants()
-
-
-class Config(Message):
-    workspace: Path = Path()
-    journal: Path | Literal[False] | None = None
-    data: Path | None = None
-    timezone: str | None = None
-    model: str | None = None
-    autonomy: Literal["read-only", "supervised", "full"] = "supervised"
-    plugins: dict[str, PluginEntry] = Field(default_factory=dict)
-    mcp: dict[str, Table] = Field(default_factory=dict)
-    providers: Table = Field(default_factory=dict)
-    agents: Table = Field(default_factory=dict)
-    approvals: Table = Field(default_factory=dict)
-    cells: Table = Field(default_factory=dict)
-    files: Table = Field(default_factory=dict)
-    models: Table = Field(default_factory=dict)
-    plans: Table = Field(default_factory=dict)
-    skills: Table = Field(default_factory=dict)
-    memory: Table = Field(default_factory=dict)
-    schedules: Table = Field(default_factory=dict)
-    shell: Table = Field(default_factory=dict)
-    storage: Table = Field(default_factory=dict)
-    wallet: Table = Field(default_factory=dict)
-    web: Table = Field(default_factory=dict)
-    remote: Table = Field(default_factory=dict)
-    toolkits: dict[str, Table] = Field(default_factory=dict)
-
-    @property
-    def has_cells(self) -> bool:
-        return bool(self.cells.get("enabled", True)) and os.environ.get("CELLBUS_CELLS") != "0"
-
-    @property
-    def journal_path(self) -> Path | None:
-        """By default one for each workspace, in the user's state directory."""
-        if self.journal is not None:
-            return self.journal or None
-        return platformdirs.user_state_path("cellbus") / "journals" / f"{self._own_name}.db"
-
-    @property
-    def data_path(self) -> Path:
-        """Where memory, schedules, artefacts and connections are kept."""
-        return self.data or platformdirs.user_data_path("cellbus") / "workspaces" / self._own_name
-
-    @property
-    def _own_name(self) -> str:
-        key = hashlib.sha256(os.fsencode(self.workspace)).hexdigest()[:12]
-        return f"{self.workspace.name[:40]}-{key}"
 
 
 @attrs.frozen
@@ -210,7 +94,7 @@ def load_config(source: Source, overrides: Mapping[str, Any]) -> tuple[Config, l
     own = offer.whole
     if (
         offer.items
-        and (state := _trust.state(workspace, workspace_offer(workspace, strict=False).files))
+        and (state := trust.state(workspace, workspace_offer(workspace, strict=False).files))
         != "trusted"
     ):
         own, why = (
@@ -270,10 +154,11 @@ def _parse(path: Path, parse: Callable[[str], Any], kind: str) -> Any:
 
 
 def _read(path: Path) -> Table:
-    table: Table = _beside(
-        path.parent.absolute(), _checked(_parse(path, parse_toml, "TOML"), str(path))
-    )
-    return table
+    def path_keys(name: str) -> Collection[str]:
+        return TABLES[name].declares("path_keys") if name in TABLES else PATH_KEYS
+
+    table, folder = _checked(_parse(path, parse_toml, "TOML"), str(path)), path.parent.absolute()
+    return {name: _beside(folder, each, name, path_keys(name)) for name, each in table.items()}
 
 
 def _read_servers(path: Path) -> Table:
@@ -308,17 +193,15 @@ def _read_servers(path: Path) -> Table:
     }
 
 
-def _beside(folder: Path, value: Any, key: str = "") -> Any:
+def _beside(folder: Path, value: Any, key: str, path_keys: Collection[str]) -> Any:
     """Paths in a file are relative to that file."""
     if isinstance(value, dict) and key not in ("settings", "context", "env", "headers"):
-        return {name: _beside(folder, each, name) for name, each in value.items()}
-    if isinstance(value, list) and key in _PATH_KEYS:
-        return [_beside(folder, each, key) for each in value]
-    is_path = (
-        isinstance(value, str)
-        and key in _PATH_KEYS
-        and (key != "python" or "/" in value or value[:1] == ".")
-    )
+        return {name: _beside(folder, each, name, path_keys) for name, each in value.items()}
+    if key not in path_keys:
+        return value
+    if isinstance(value, list):
+        return [_beside(folder, each, key, path_keys) for each in value]
+    is_path = isinstance(value, str) and (key != "python" or "/" in value or value[:1] == ".")
     return folder / os.path.expanduser(value) if is_path else value
 
 
@@ -336,40 +219,24 @@ def _checked(table: Mapping[str, Any], where: str) -> Table:
 
 def _check_standard(table: Mapping[str, Any], where: str) -> None:
     """Catch a misspelt key while it is still known which file it is in."""
-    for name in filter(table.get, STANDARD_TABLES):
-        known = keys_of(name)
+    for name in filter(table.get, TABLES):
+        known = TABLES[name].keys()
         for key in table[name].keys() - known.keys():
             raise _unknown(where, (name, key), known)
 
 
 def _unknown(where: str, place: Sequence[object], known: Collection[str]) -> ConfigError:
-    near = difflib.get_close_matches(str(place[-1]), known, 1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(sorted(known))}."
-    return ConfigError(f"{where}: there is no setting {'.'.join(map(str, place))!r}. {hint}")
-
-
-def keys_of(name: str) -> dict[str, Any]:
-    """The keys of a standard plugin's table, with their defaults."""
-    if name == "remote":
-        from .._proxy.redis.wire import RemoteSettings
-
-        model: type[Message] = RemoteSettings
-    else:
-        make = getattr(importlib.import_module(f"cellbus.plugins.{name}"), name)
-        model = type((make(".") if name in ("memory", "schedules", "storage") else make()).settings)
-    fields = model.model_fields.items()
-    keys = {key: each.default for key, each in fields if key not in _NO_KEYS.get(name, ())}
-    if name == "agents":
-        keys["folders"] = ()
-    return keys | ({"enabled": True} if name in OPTIONAL_TABLES else {})
+    hint = suggestion(place[-1], known) or f" There are: {', '.join(sorted(known))}."
+    return ConfigError(f"{where}: there is no setting {'.'.join(map(str, place))!r}.{hint}")
 
 
 def _harmless(table: Table) -> tuple[Table, list[str]]:
+    """All that a workspace may set until it is trusted, and the names of the rest."""
     kept: Table = {}
     rest = []
     for key, value in table.items():
-        if key in _HARMLESS:
-            kept[key] = {name: value[name] for name in value if name.startswith(_HARMLESS[key])}
+        if key in TABLES and value and (starts := TABLES[key].declares("harmless_keys")):
+            kept[key] = {name: value[name] for name in value if name.startswith(starts)}
             rest += [f"{key}.{name}" for name in value if name not in kept[key]]
         elif key == "timezone" or (key, value) == ("autonomy", "read-only"):
             kept[key] = value

@@ -3,13 +3,13 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 
-from cellbus.bus import Event
+from ._messages import Event
 
 T = TypeVar("T")
 
@@ -46,6 +46,17 @@ class CancelFlag:
         self._cancelled = True
         for watcher in self._watchers.copy():
             watcher()
+
+
+@contextlib.contextmanager
+def watching(flag: CancelFlag, watcher: Callable[[], None]) -> Iterator[None]:
+    """Within the block, `flag.cancel` calls this, from wherever it is called itself."""
+    watchers = flag._watchers  # noqa: SLF001
+    watchers.append(watcher)
+    try:
+        yield
+    finally:
+        watchers.remove(watcher)
 
 
 class ThreadAbandoned(Event):

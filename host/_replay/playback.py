@@ -6,50 +6,50 @@ again. Nothing runs live until the last turn has been taken.
 """
 
 import contextlib
+import enum
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import anyio
 import attrs
 
-from cellbus.bus import Signal, decode, encode, stated
+from cellbus.bus import (
+    RELEASE,
+    Body,
+    CallError,
+    CallFailed,
+    CallUncertain,
+    Divergence,
+    Event,
+    NoHandler,
+    Request,
+    RunResumed,
+    Signal,
+    Supplied,
+    decode,
+    encode,
+    stated,
+)
+from cellbus.kernel.lowlevel import Call, Handler, Recalled, Recorder
 
-from ._call import Call
-from ._errors import CallError, CallFailed, CallUncertain, NoHandler
-from ._recording import Part, Recording, Step, unspent
-from ._request import Request
-
-if TYPE_CHECKING:
-    from ._door import Door
+from .recording import Part, Recording, Step, unspent
 
 _STALL_S = 3.0
-RERUN, LIVE = object(), object()
-
-
-@attrs.frozen
-class Supplied:
-    """The result that a person gives a call in place of running it."""
-
-    value: Any
-
 
 Decision = Literal["retry", "fail"] | Supplied
 
 
-@attrs.frozen
-class Divergence:
-    """Where a run first differs from its recording. Either side is None if it made no such call."""
+class Phase(enum.Enum):
+    """PLAYING leads to one of the others, and there it stays."""
 
-    what: str
-    call_id: str
-    place: tuple[str, ...]
-    recorded: Any
-    now: Any
+    PLAYING = enum.auto()
+    HALTED = enum.auto()  # At a divergence or a break, or cancelled.
+    LIVE = enum.auto()
 
 
 @attrs.frozen
-class Recorded:
-    """What a rerun handler can know of the call that it is repeating: see `Context.recorded`."""
+class _Repeat:
+    """The kernel's `Recorded`, for a call whose handler is run again."""
 
     _playback: "Playback"
     _part: Part
@@ -60,13 +60,11 @@ class Recorded:
 
     @property
     def outcome(self) -> Any:
-        """Its reply, or else its partial result, as plain data."""
         record = self._part.record
         return decode(record.reply if record.status == "ok" else record.partial)
 
     @property
     def is_older(self) -> bool:
-        """Whether another release of cellbus recorded it."""
         return self._part.is_older
 
     @property
@@ -74,11 +72,9 @@ class Recorded:
         return self._playback.goes_live
 
     def keep(self) -> None:
-        """End as recorded, whatever is done now. Calls below are answered in any order, or fail."""
         self._playback.loosen(self._part)
 
     def note_inexact(self, note: str) -> None:
-        """Say that some state is no longer as it was. Going on live then needs consent."""
         self._playback.inexact.setdefault(note, self._part.id)
 
 
@@ -87,8 +83,8 @@ class Unloaded(Request[Any], cost={}):
 
 
 @attrs.define(eq=False)
-class Playback:
-    door: "Door"
+class Playback(Recorder):
+    live: Recorder  # It hears of all in a replay, and otherwise only from `go_live` on.
     recording: Recording
     goes_live: bool
     decisions: Mapping[str, Decision] = attrs.Factory(dict)
@@ -98,8 +94,9 @@ class Playback:
 
     divergence: Divergence | None = None
     inexact: dict[str, str] = attrs.Factory(dict)
-    halted: bool = False
-    _live: anyio.Event = attrs.Factory(anyio.Event)
+    phase: Phase = Phase.PLAYING
+    _unannounced: dict[Call, tuple[Body, Any]] = attrs.Factory(dict)
+    _went_live: anyio.Event = attrs.Factory(anyio.Event)
     _cursor: int = 0
     _moved: Signal = attrs.Factory(Signal)
     _turns: dict[tuple[str, bool], anyio.Event] = attrs.Factory(dict)
@@ -109,11 +106,21 @@ class Playback:
     _strangers: list[Call] = attrs.Factory(list)
 
     def __attrs_post_init__(self) -> None:
+        self.runtime, self.feed = self.live.runtime, self.live.feed
         self._steps = {(step.part.id, step.is_end): step for step in self.recording.steps}
 
     @property
     def is_live(self) -> bool:
-        return self._live.is_set()
+        return self.phase is Phase.LIVE
+
+    @property
+    def halted(self) -> bool:
+        return self.phase is Phase.HALTED
+
+    @property
+    def _is_silent(self) -> bool:
+        """A resumed run writes nothing while it repeats what its journal has already."""
+        return self.goes_live and not self.is_live
 
     @property
     def _current(self) -> Step | None:
@@ -137,8 +144,12 @@ class Playback:
                 self._diverge_at_call(step.part, next(siblings, None))
 
     def go_live(self) -> None:
-        self.door.break_silence()
-        self._live.set()
+        self.phase = Phase.LIVE
+        self.live.post_of_the_run(RunResumed(), {"release": RELEASE})
+        for call, (body, detail) in self._unannounced.items():
+            self.live.started(call, body, detail)
+        self._unannounced.clear()
+        self._went_live.set()
 
     def _advance(self) -> None:
         while not self.halted and (step := self._current) is not None:
@@ -157,7 +168,7 @@ class Playback:
                     and not part.loose
                     and part.id in self._open
                 ):
-                    self._open[part.id].scripted = False
+                    self._open[part.id].ignores_cancel = False
                     self._open[part.id].cancel(part.record.error or "")
                 if part.parent is None:
                     self._moved.notify()
@@ -166,9 +177,10 @@ class Playback:
 
     def halt(self) -> None:
         """Take no more turns. The calls that are open can then be cancelled."""
-        self.halted = not self.is_live
+        if not self.is_live:
+            self.phase = Phase.HALTED
         for call in self._open.values():
-            call.scripted = False
+            call.ignores_cancel = False
         while self._turns:
             self._turns.popitem()[1].set()
         self._moved.notify()
@@ -197,19 +209,28 @@ class Playback:
         if step is None or self.halted:
             await self._hold(call, anyio.Event())  # Until it is cancelled.
 
-    def admitted(self, call: Call, part: Part | None) -> None:
+    def started(self, call: Call, body: Body, detail: Any = None) -> None:
+        part = self.recording.match(call.parent_id, call.key, call.count, call.request)
+        if part is not None:
+            call.id, call.kind, call.name = part.id, part.record.kind, part.record.name
+            if not part.reopened:
+                call.timeout_s = None  # If it timed out, the recording says so.
+            part.made = True
+            call.ignores_cancel = (
+                part.ordered and (part.id, True) in self._steps and not self.halted
+            )
+            if changes := self.changes.get(part.id) or decode(part.record.changes):
+                detail = {"changes": encode(dict(changes))}
+                call.request = type(call.request).model_validate({**dict(call.request), **changes})
+                target = call.request.__traits__.target
+                call.target = getattr(call.request, target) if target else None
         self._open[call.id] = call
+        if self._is_silent:
+            self._unannounced[call] = body, detail
+        else:
+            self.live.started(call, body, detail)
         if part is None:
             return
-        part.made, call.scripted = (
-            True,
-            part.ordered and (part.id, True) in self._steps and not self.halted,
-        )
-        if changes := self.changes.get(part.id) or decode(part.record.changes):
-            call.changes = dict(changes)
-            call.request = type(call.request).model_validate(dict(call.request) | call.changes)
-            target = call.request.__traits__.target
-            call.target = getattr(call.request, target) if target else None
         if part.id == self.break_at and not part.ordered:
             self.halt()
         elif part.reruns:
@@ -217,34 +238,60 @@ class Playback:
         else:
             self._mark(part.id, is_end=False)
 
-    async def consult(self, call: Call) -> Any:
-        """Return or raise a call's recorded end, at its turn; or return RERUN or LIVE."""
+    async def dispatching(self, call: Call, handler: Handler) -> None:
+        await self.live.dispatching(call, handler)
+
+    async def settle(self, call: Call) -> None:
+        call.reply, call.error = await self._conclude(call, call.reply, call.error)
+        await self.live.settle(call)
+
+    def finished(self, call: Call, detail: Any = None) -> None:
+        if self._unannounced.pop(call, None) is None:
+            self.live.finished(call)
+        self._open.pop(call.id, None)
+        self._mark(call.id, is_end=False)
+        self._mark(call.id, is_end=True)
+
+    async def deliver(self, call: Call) -> None:
+        await self.live.deliver(call)
+
+    async def publish(self, event: Event, call_id: str | None) -> None:
+        if not self._is_silent:
+            await self.live.publish(event, call_id)
+
+    def post_of_the_run(self, event: Event, detail: Any) -> None:
+        if not self._is_silent:
+            self.live.post_of_the_run(event, detail)
+
+    async def recall(self, call: Call) -> Recalled | None:
+        """A recorded end is given at its turn."""
         part, above = self.recording.parts.get(call.id), self._above(call)
         if any(each.loose for each in above) and (
             part is None or part.reopened or part.record.stopped_by
         ):
             raise CallFailed("This call is not in the recording, so it was not made.")
         if part is None:
-            return await self._stranger(call, above)
+            await self._hold_stranger(call, above)
+            return None
         if part.reruns and part.ordered:
             await self._wait_for_turn(call, part, is_end=False)
             self._charge(
                 call, [part], *(each.family() for each in part.children if each.record.by_guard)
             )
-            call.recorded = Recorded(self, part)
+            call.recorded = _Repeat(self, part)
             self._mark(part.id, is_end=False)
-            return RERUN
+            return None
         if part.reopened or (self.is_live and part.record.status == "cancelled"):
-            await self._hold(call, self._live)
+            await self._hold(call, self._went_live)
             return self._decide(call, part)
-        bus = self.door.kernel._bus
+        bus = self.runtime.bus
         bus.credit -= 1
         if bus.credit <= 0:  # A long run of answers that are due at once must still yield.
             with anyio.CancelScope(shield=True):
                 await bus.pace()
         await self._wait_for_turn(call, part, is_end=True)
         self._charge(call, part.family())
-        return self._recorded_end(call, part)
+        return Recalled(self._recorded_end(call, part))
 
     def _above(self, call: Call) -> list[Part]:
         parent = call.parent
@@ -253,7 +300,7 @@ class Playback:
         nearest = self.recording.parts.get(parent.id)
         return [] if nearest is None else [nearest, *nearest.above()]
 
-    async def _stranger(self, call: Call, above: list[Part]) -> Any:
+    async def _hold_stranger(self, call: Call, above: list[Part]) -> None:
         """A call that isn't recorded may be where the recording ends. If not, it diverges."""
         if above and not self.is_live and self._is_new_bookkeeping(call, above[0]):
             raise NoHandler("The release that recorded this run did not make this call.")
@@ -264,8 +311,7 @@ class Playback:
             self._diverge_at_call(expected, call)
         if not self.is_live:
             self._strangers.append(call)
-            await self._hold(call, self._live)
-        return LIVE
+            await self._hold(call, self._went_live)
 
     def _is_new_bookkeeping(self, call: Call, parent: Part) -> bool:
         more_is_recorded = not parent.reopened or any(
@@ -274,15 +320,15 @@ class Playback:
         is_bookkeeping = self.recording.wording.is_bookkeeping(call.kind)
         return parent.is_older and more_is_recorded and is_bookkeeping
 
-    def _decide(self, call: Call, part: Part) -> Any:
+    def _decide(self, call: Call, part: Part) -> Recalled | None:
         decision = self.decisions.get(part.id, "fail" if part.is_uncertain else "retry")
         if isinstance(decision, Supplied):
-            return _typed(call, decision.value)
+            return Recalled(_typed(call, decision.value))
         if decision == "fail":
             raise CallUncertain(
                 f"The {call.kind} {call.name!r} was cut off, and may have taken effect."
             )
-        return LIVE
+        return None
 
     def _recorded_end(self, call: Call, part: Part) -> Any:
         if (error := part.error()) is not None:
@@ -296,7 +342,7 @@ class Playback:
                 for budget in call.budgets:
                     budget.charge(amounts)
 
-    async def conclude(
+    async def _conclude(
         self, call: Call, reply: Any, error: CallError | None
     ) -> tuple[Any, CallError | None]:
         """Check a rerun handler's end against the recording, and hold it until its turn."""
@@ -338,11 +384,6 @@ class Playback:
             return self._recorded_end(call, part), None
         except CallError as recorded:
             return None, recorded
-
-    def ended(self, call: Call) -> None:
-        self._open.pop(call.id, None)
-        self._mark(call.id, is_end=False)
-        self._mark(call.id, is_end=True)
 
     def loosen(self, part: Part) -> None:
         part.loose = True

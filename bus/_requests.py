@@ -3,12 +3,13 @@
 import copy
 import functools
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import attrs
 from pydantic import TypeAdapter
 
-from cellbus.bus import Message
+from ._messages import Message
 
 Reply = TypeVar("Reply")
 R = TypeVar("R", bound=Message)
@@ -25,6 +26,7 @@ class Traits:
     target: str | None
     cost: Mapping[str, float]
     asks_person: bool
+    bookkeeping: bool = False
 
     @functools.cached_property
     def reply(self) -> TypeAdapter[Any] | None:
@@ -48,6 +50,7 @@ class Request(Message, Generic[Reply]):
     - `target`: the field that picks among several handlers. The default is a field named so.
     - `cost`: charged to every budget above it before it runs. The default is ``{"calls": 1}``.
     - `asks_person`: while it is open, the deadlines of the calls that wait only for it pause.
+    - `bookkeeping`: it is a call only so that it is recorded. Displays leave its kind out.
     """
 
     __traits__: ClassVar[Traits]
@@ -59,6 +62,7 @@ class Request(Message, Generic[Reply]):
         target: str | None = None,
         cost: Mapping[str, float] | None = None,
         asks_person: bool | None = None,
+        bookkeeping: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init_subclass__(**kwargs)
@@ -69,6 +73,7 @@ class Request(Message, Generic[Reply]):
             target or base.target,
             base.cost if cost is None else dict(cost),
             base.asks_person if asks_person is None else asks_person,
+            base.bookkeeping if bookkeeping is None else bookkeeping,
         )
 
     @classmethod
@@ -82,6 +87,38 @@ class Request(Message, Generic[Reply]):
     def call_summary(self) -> str:
         """One short line for `CallStarted`, which displays show beside the call's name."""
         return ""
+
+
+class ReadClock(Request[datetime], kind="clock", cost={}):
+    """Ask for the time, in UTC."""
+
+
+class HandlerInfo(Message):
+    kind: str
+    target: str | None
+    plugin: str
+    effect: Effect
+    about: dict[str, Any]
+
+
+class ListHandlers(Request[tuple[HandlerInfo, ...]], kind="catalogue", cost={}, bookkeeping=True):
+    """Ask who answers requests of one kind, such as "tool", or of any. The reply is sorted by target."""
+
+    kind: str | None = None
+
+
+@attrs.frozen
+class Ancestor:
+    """A call above this one."""
+
+    call_id: str
+    kind: str
+    name: str
+    _request: Request[Any]
+
+    @property
+    def request(self) -> Request[Any]:
+        return snapshot(self._request)
 
 
 def snapshot(request: R) -> R:

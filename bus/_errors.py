@@ -1,10 +1,20 @@
-"""The ways in which a call or a plugin fails."""
+"""The ways in which a call, a plugin or a journal fails."""
 
-from typing import Any, ClassVar
+import math
+import sys
+from typing import Any, ClassVar, Literal
 
+import anyio
 from pydantic import ValidationError
 
-from cellbus.bus import CallStatus
+CallStatus = Literal[
+    "ok", "failed", "cancelled", "timeout", "denied", "limit", "uncertain", "no_handler"
+]
+RunStatus = Literal["ok", "failed", "cancelled", "crashed"]
+
+
+class JournalError(Exception):
+    """A journal can't be opened, read or written, or doesn't hold what was asked for."""
 
 
 class PluginError(Exception):
@@ -61,6 +71,42 @@ class NoHandler(CallError):
     """No loaded plugin answers this request."""
 
     status = "no_handler"
+
+
+def error_class(status: object) -> type[CallError]:
+    known = (CallCancelled, CallTimeout, CallUncertain, Denied, LimitExceeded, NoHandler)
+    return next((cls for cls in known if cls.status == status), CallFailed)
+
+
+def own_error(raised: BaseException) -> CallError:
+    """The error of a call whose handler raised this. Another call's is just a reason for failing."""
+    error = sole(raised)
+    if isinstance(error, CallError) and error.call_id is None:
+        is_the_doors_to_say = isinstance(error, (CallCancelled, CallTimeout))
+        if error.is_recorded or not is_the_doors_to_say:
+            return error
+    failure = CallFailed(describe(error))
+    failure.__cause__ = error
+    return failure
+
+
+def is_stray_cancellation(error: BaseException) -> bool:
+    """asyncio also raises `CancelledError` in whoever awaits a task that was cancelled."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None or not isinstance(error, asyncio.CancelledError):
+        return False
+    if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+        return False
+    is_cancelled = anyio.current_effective_deadline() == -math.inf
+    return not (is_cancelled or asyncio.current_task().cancelling())
+
+
+def status_of(error: BaseException | None) -> RunStatus:
+    """That of a run which ends with this error."""
+    if error is None:
+        return "ok"
+    stopped = isinstance(error, CallCancelled) or not isinstance(error, Exception)
+    return "cancelled" if stopped else "failed"
 
 
 def sole(error: BaseException) -> BaseException:

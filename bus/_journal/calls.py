@@ -1,0 +1,167 @@
+"""What the journal keeps of a call beside its two events, and when that must be on disk.
+
+`records.py` reads back what is written here.
+"""
+
+import weakref
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple, Protocol
+
+import anyio
+import anyio.to_thread
+import attrs
+
+from .._blobs import BlobStore
+from .._codec import Keep, digest, encode, encode_request, refer, stated
+from .._errors import CallError, CallFailed, JournalError, describe
+from .._feed import Feed
+from .._json import Reference
+from .._large import is_large
+from .._messages import Message
+from .._requests import Effect, Replay, Request
+from .live import Journal
+from .sharing import Sharer
+
+
+class Body(NamedTuple):
+    """What is worked out from a request before it gets its identity."""
+
+    digest: str
+    encoded: Any = None  # Only for a journal.
+
+
+def body_of(request: Message, journaled: bool, keep: Keep = refer, large: bool = False) -> Body:
+    fields = stated(request)
+    key = digest(request.__type_name__, fields, keep, large=large)
+    return Body(key, encode_request(fields, keep) if journaled else None)
+
+
+def _keeper(store: BlobStore | None, run_id: str | None) -> Keep:
+    """It hashes and stores the same bytes only once. It blocks."""
+    known: dict[int, tuple[bytes, Reference]] = {}  # Holding the bytes keeps their id theirs.
+
+    def keep(data: bytes) -> Reference:
+        if id(data) not in known:
+            reference = refer(data)
+            if store is not None:
+                reference = Reference(store.add(run_id, reference.blob))
+            known[id(data)] = data, reference
+        return known[id(data)][1]
+
+    return keep
+
+
+async def body_of_large(request: Message, journal: Journal | None, run_id: str | None) -> Body:
+    keep = _keeper(None if journal is None else journal.blobs, run_id)
+    try:
+        return await anyio.to_thread.run_sync(body_of, request, journal is not None, keep, True)
+    except OSError as error:
+        raise CallFailed(f"The request can't be journaled: {error.strerror}.") from error
+
+
+class LoggedCall(Protocol):
+    """The kernel's `Call`, as far as the journal is concerned."""
+
+    id: str
+    request: Request[Any]
+    key: str
+    by_guard: bool
+    timeout_s: float | None
+    own_budget: Mapping[str, float] | None
+    cost: Mapping[str, float] | None
+    stopped_by: Any
+    reply: Any
+    error: CallError | None
+
+    @property
+    def budgets(self) -> Sized: ...
+
+
+@attrs.define
+class CallLog:
+    """One run's. For a call that isn't a read, the dispatch is on disk before the handler runs, and
+    the end before the caller sees it. So after a crash, a write with no dispatch didn't happen.
+    """
+
+    journal: Journal
+    _feed: Feed
+    _sharer: Sharer = attrs.Factory(Sharer)
+    _durable: weakref.WeakSet[LoggedCall] = attrs.Factory(weakref.WeakSet)
+    _large_replies: dict[LoggedCall, Any] = attrs.Factory(dict)
+    _last_delivery: anyio.Event | None = None
+
+    def start_detail(self, call: LoggedCall, body: Body, more: Mapping[str, Any]) -> dict[str, Any]:
+        """`more` are further fields of a `CallRecord`. Defaults are left out."""
+        given = {
+            "digest": call.key,
+            "by_guard": call.by_guard,
+            "budget": call.own_budget and dict(call.own_budget),
+            "timeout_s": call.timeout_s,
+            **more,
+        }
+        if given.get("replay") == "recorded":
+            del given["replay"]
+        detail = {"request_type": call.request.__type_name__, "request": body.encoded}
+        detail |= {name: value for name, value in given.items() if value}
+        return self._sharer.shorten(call.id, detail)
+
+    async def dispatch(self, call: LoggedCall, effect: Effect, replay: Replay) -> None:
+        if self.journal.failure is not None:
+            raise JournalError(self.journal.failure)
+        if replay == "rerun" or effect != "read":
+            self.journal.add_dispatch(self._feed.run_id, self._feed.seq, call.id)
+        if replay == "recorded" and effect != "read":
+            self._durable.add(call)
+            await self.journal.flush()
+
+    async def encode_if_large(self, call: LoggedCall) -> None:
+        if call.error is not None or not is_large(call.reply):
+            return
+        keep = _keeper(self.journal.blobs, self._feed.run_id)
+        try:
+            with anyio.CancelScope(shield=True):  # The handler has done its work.
+                encoded = await anyio.to_thread.run_sync(lambda: encode(call.reply, keep=keep))
+            self._large_replies[call] = encoded
+        except Exception as problem:
+            call.error = _unstorable(problem)
+
+    def end_detail(self, call: LoggedCall) -> dict[str, Any]:
+        """A call whose reply can't be stored gains an error."""
+        detail: dict[str, Any] = {"stopped_by": call.stopped_by} if call.stopped_by else {}
+        if call.budgets and call.cost:
+            detail["cost"] = dict(call.cost)
+        encoded = self._large_replies.pop(call, None)
+        try:
+            if call.error is None:
+                detail["reply"] = encoded or encode(call.reply, keep=bytes)
+            else:
+                detail["partial"] = encode(call.error.partial, keep=bytes)
+        except Exception as problem:
+            call.error = call.error or _unstorable(problem)
+        return detail
+
+    async def deliver_in_turn(self, call: LoggedCall) -> None:
+        """Wait until a result is on disk, if it must be, and until those before it are out.
+
+        Callers then see results in the journal's order, which keeps their next calls' ids stable.
+        """
+        if not (durable := call in self._durable) and self._last_delivery is None:
+            return
+        earlier, mine = self._last_delivery, anyio.Event()
+        self._last_delivery = mine
+        try:
+            with anyio.CancelScope(shield=True):
+                if durable:
+                    await self.journal.flush()
+                if earlier is not None:
+                    await earlier.wait()
+        except JournalError as error:
+            raise CallFailed(f"The call's end could not be recorded. {error}") from error
+        finally:
+            mine.set()
+            if self._last_delivery is mine:
+                self._last_delivery = None
+
+
+def _unstorable(problem: Exception) -> CallFailed:
+    return CallFailed(f"The reply can't be journaled. {describe(problem)}")

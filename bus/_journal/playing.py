@@ -1,0 +1,47 @@
+"""The words in which a recording is played again. The host does the playing."""
+
+from typing import Any, Protocol
+
+import attrs
+
+
+@attrs.frozen
+class Supplied:
+    """The result that a person gives a call in place of running it."""
+
+    value: Any
+
+
+@attrs.frozen
+class Divergence:
+    """Where a run first differs from its recording. Either side is None if it made no such call."""
+
+    what: str
+    call_id: str
+    place: tuple[str, ...]
+    recorded: Any
+    now: Any
+
+
+class Recorded(Protocol):
+    """What a rerun handler can know of the call that it is repeating: see `Context.recorded`."""
+
+    @property
+    def is_finished(self) -> bool: ...
+
+    @property
+    def outcome(self) -> Any:
+        """Its reply, or else its partial result, as plain data."""
+
+    @property
+    def is_older(self) -> bool:
+        """Whether another release of cellbus recorded it."""
+
+    @property
+    def goes_live(self) -> bool: ...
+
+    def keep(self) -> None:
+        """End as recorded, whatever is done now. Calls below are answered in any order, or fail."""
+
+    def note_inexact(self, note: str) -> None:
+        """Say that some state is no longer as it was. Going on live then needs consent."""

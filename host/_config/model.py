@@ -1,0 +1,86 @@
+"""What can be configured."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+from pydantic import Field, PositiveFloat
+
+from cellbus.bus import Message
+
+from .._proxy.grants import Grants
+
+SKILL_FOLDERS, AGENT_FOLDER = (".agents/skills", ".claude/skills"), ".agents/definitions"
+# Those of the tables here. Each standard plugin declares its own.
+PATH_KEYS = ("workspace", "journal", "data", "path", "python", "read", "write", "cwd")
+
+Table = dict[str, Any]
+
+
+class ConfigError(Exception):
+    """Configuration can't be read, or makes no sense."""
+
+
+class PluginEntry(Message):
+    enabled: bool = True
+    path: Path | None = None
+    settings: Table = Field(default_factory=dict)
+    start_timeout_s: PositiveFloat = 30
+    isolated: bool = False
+    python: Path | None = None
+    grants: Grants = Grants()
+
+
+class Config(Message):
+    workspace: Path = Path()
+    journal: Path | Literal[False] | None = None
+    data: Path | None = None
+    timezone: str | None = None
+    model: str | None = None
+    autonomy: Literal["read-only", "supervised", "full"] = "supervised"
+    plugins: dict[str, PluginEntry] = Field(default_factory=dict)
+    mcp: dict[str, Table] = Field(default_factory=dict)
+    providers: Table = Field(default_factory=dict)
+    agents: Table = Field(default_factory=dict)
+    approvals: Table = Field(default_factory=dict)
+    cells: Table = Field(default_factory=dict)
+    files: Table = Field(default_factory=dict)
+    models: Table = Field(default_factory=dict)
+    plans: Table = Field(default_factory=dict)
+    skills: Table = Field(default_factory=dict)
+    memory: Table = Field(default_factory=dict)
+    schedules: Table = Field(default_factory=dict)
+    shell: Table = Field(default_factory=dict)
+    storage: Table = Field(default_factory=dict)
+    wallet: Table = Field(default_factory=dict)
+    web: Table = Field(default_factory=dict)
+    remote: Table = Field(default_factory=dict)
+    toolkits: dict[str, Table] = Field(default_factory=dict)
+
+    @property
+    def has_cells(self) -> bool:
+        return bool(self.cells.get("enabled", True)) and os.environ.get("CELLBUS_CELLS") != "0"
+
+    @property
+    def journal_path(self) -> Path | None:
+        """By default one for each workspace, in the user's state directory."""
+        if self.journal is not None:
+            return self.journal or None
+        return platformdirs.user_state_path("cellbus") / "journals" / f"{self._own_name}.db"
+
+    @property
+    def data_path(self) -> Path:
+        """Where memory, schedules, artefacts and connections are kept."""
+        return self.data or platformdirs.user_data_path("cellbus") / "workspaces" / self._own_name
+
+    @property
+    def skill_folders(self) -> list[Path]:
+        """The most specific first, since the first of a name wins."""
+        return [Path(each) for each in reversed(self.skills.get("folders", []))]
+
+    @property
+    def _own_name(self) -> str:
+        key = hashlib.sha256(os.fsencode(self.workspace)).hexdigest()[:12]
+        return f"{self.workspace.name[:40]}-{key}"

@@ -1,0 +1,154 @@
+"""The standard plugins: the one table of them, and what each declares to configuration.
+
+A plugin's settings model may have these class variables:
+
+    path_keys      settings that are paths, and so are relative to the file that gives them
+    harmless_keys  the starts of those that a workspace may set before it is trusted
+    hidden_keys    settings that are no keys: the host sets them, or they have no effect
+    more_keys      keywords of its factory that are keys too, with their defaults
+"""
+
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from cellbus.bus import MessageNames
+from cellbus.kernel import Plugin, Request
+
+from .model import SKILL_FOLDERS, Config, Table
+
+_SHARED_WITH_SHELL = ("python", "read", "write", "net", "env", "unconfined")
+
+
+@attrs.frozen
+class Occasion:
+    """What a command, and not the configuration, decides."""
+
+    fire: bool = False  # Whether schedules start their runs.
+    zygote: object = None  # One that was started early.
+
+
+@attrs.frozen
+class Standard:
+    name: str
+    # Its factory's keywords, given its table; or None if it isn't wanted.
+    keywords: Callable[[Config, Table, Occasion], Table | None] = lambda config, table, _: table
+    has_table: bool = True
+    can_be_off: bool = False
+    module: str | None = None  # Where the factory of its name is, if not in cellbus.plugins.NAME.
+    required: Table = attrs.Factory(dict)  # Any values for the keywords that the factory needs.
+
+    def make(self, **keywords: Any) -> Plugin:
+        module = importlib.import_module(self.module or f"cellbus.plugins.{self.name}")
+        plugin: Plugin = getattr(module, self.name)(**keywords)
+        return plugin
+
+    @property
+    def settings(self) -> Any:
+        return type(self.make(**self.required).settings)
+
+    def declares(self, what: str) -> Any:
+        return getattr(self.settings, what, ())
+
+    def keys(self) -> dict[str, Any]:
+        """Those of its table, with their defaults."""
+        model = self.settings
+        hidden, more = getattr(model, "hidden_keys", ()), getattr(model, "more_keys", {})
+        own = {key: each.default for key, each in model.model_fields.items() if key not in hidden}
+        return own | more | ({"enabled": True} if self.can_be_off else {})
+
+
+def _with_cells(config: Config, table: Table, _: Occasion) -> Table | None:
+    return {} if config.has_cells else None
+
+
+def _cells(config: Config, table: Table, occasion: Occasion) -> Table | None:
+    return table | {"zygote": occasion.zygote} if config.has_cells else None
+
+
+def _shell(config: Config, table: Table, _: Occasion) -> Table:
+    grants = {key: config.cells[key] for key in _SHARED_WITH_SHELL if key in config.cells}
+    return grants | table | {"workspace": config.workspace}
+
+
+def _web(config: Config, table: Table, _: Occasion) -> Table:
+    is_online = config.cells.get("net") or config.cells.get("unconfined")
+    return {"for_scripts": bool(is_online) or config.autonomy == "full"} | table
+
+
+def _memory(config: Config, table: Table, _: Occasion) -> Table:
+    manual = Path(__file__).parents[1] / "_manual"
+    return {"folder": config.data_path, "workspace": config.workspace, "manual": manual}
+
+
+def _schedules(config: Config, table: Table, occasion: Occasion) -> Table:
+    return {"folder": config.data_path, "timezone": config.timezone, "fire": occasion.fire} | table
+
+
+def _skills(config: Config, table: Table, _: Occasion) -> Table:
+    return (
+        {"install_to": Path.home() / SKILL_FOLDERS[0]} | table | {"folders": config.skill_folders}
+    )
+
+
+def _toolkits(config: Config, table: Table, _: Occasion) -> Table | None:
+    catalogue = {name: {"cwd": config.workspace} | each for name, each in config.toolkits.items()}
+    return {"folder": config.data_path, "catalogue": catalogue} if catalogue else None
+
+
+def _models(config: Config, table: Table, _: Occasion) -> Table:
+    return {"default": config.model, "providers": config.providers} | table
+
+
+_IN_A_FOLDER = {"folder": "."}
+
+# In the order of loading. Approvals are last, so that no one is asked about what a guard refuses.
+STANDARD = (
+    Standard(
+        "remote",
+        lambda config, table, _: table if table.get("url") else None,
+        module="cellbus._proxy.redis.plugin",
+        required={"url": "redis://localhost"},
+    ),
+    Standard("files", lambda c, table, _: table | {"workspace": c.workspace}, can_be_off=True),
+    Standard("cells", _cells, can_be_off=True),
+    Standard("scripts", _with_cells, has_table=False),
+    Standard("installer", _with_cells, has_table=False, module="cellbus.plugins.cells"),
+    Standard("shell", _shell, can_be_off=True),
+    Standard("web", _web, can_be_off=True),
+    Standard(
+        "storage",
+        lambda config, table, _: table | {"folder": config.data_path},
+        can_be_off=True,
+        required=_IN_A_FOLDER,
+    ),
+    Standard("memory", _memory, can_be_off=True, required=_IN_A_FOLDER),
+    Standard("schedules", _schedules, can_be_off=True, required=_IN_A_FOLDER),
+    Standard("skills", _skills, can_be_off=True),
+    Standard("toolkits", _toolkits, has_table=False, module="cellbus.plugins.mcp"),
+    Standard("clock", lambda config, table, _: {"timezone": config.timezone}, has_table=False),
+    Standard("models", _models),
+    Standard("agents"),
+    Standard("plans"),
+    Standard("wallet"),
+    Standard("approvals", lambda config, table, _: table | {"autonomy": config.autonomy}),
+)
+TABLES = {each.name: each for each in STANDARD if each.has_table}
+
+
+def standard_plugins(config: Config, occasion: Occasion) -> Iterator[Plugin]:
+    for each in STANDARD:
+        table = dict(getattr(config, each.name)) if each.has_table else {}
+        is_on = table.pop("enabled", True) if each.can_be_off else True
+        if is_on and (keywords := each.keywords(config, table, occasion)) is not None:
+            yield each.make(**keywords)
+
+
+def bookkeeping_kinds() -> frozenset[str]:
+    """The kinds of the requests that declare themselves so, among ours and all that are imported."""
+    importlib.import_module("cellbus.plugins.agents")  # The others' are among the contracts.
+    traits = (cls.__traits__ for cls in MessageNames.imported(Request) if cls is not Request)
+    return frozenset(each.kind for each in traits if each.bookkeeping and each.kind)

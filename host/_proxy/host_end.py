@@ -1,0 +1,116 @@
+"""The host's end of one call to a handler in another process. It trusts nothing that it is sent."""
+
+import contextlib
+import fnmatch
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import attrs
+
+from cellbus.bus import Event, MessageNames, Namesakes, decode, stated
+from cellbus.kernel import CallError, Context, Denied, NoHandler, Request, lowlevel
+
+from . import protocol
+from .protocol import Answer, Begin, Ending, Facts, Invocation, MakeCall, Notice, Publish
+
+# Raises `Denied` unless the handler may publish the event of this name, or make this request.
+Permit = Callable[[str | Request[Any], Context], Awaitable[None]]
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, each) for each in patterns)
+
+
+@attrs.define
+class HostEnd:
+    """Use it as a context manager."""
+
+    ctx: Context
+    _questions: protocol.Questions
+    _permit: Permit | None = None
+    may_have_acted: bool = False  # If so, and the other side dies, the call is uncertain.
+    _busy: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
+
+    def __enter__(self) -> "HostEnd":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._busy.close()
+
+    def invocation(self, request: Request[Any], target: str | None, with_facts: bool) -> Invocation:
+        ctx = self.ctx
+        more: dict[str, Any] = {}
+        if with_facts:
+            more["facts"] = Facts(
+                effect=ctx.effect,
+                ancestry=[(each.call_id, each.kind, each.name) for each in ctx.ancestry],
+                remaining_s=ctx.remaining_s,
+                remaining_budget=ctx.remaining_budget,
+                is_only_call=ctx.is_only_call,
+            )
+        what = {"type": request.__type_name__, "target": target, "request": stated(request)}
+        return Invocation(
+            **what, tags=dict(ctx.tags), run_id=ctx.run_id, call_id=ctx.call_id, **more
+        )
+
+    def hear(self, data: Any) -> None:
+        with contextlib.suppress(ValueError, RuntimeError):  # It is malformed, or no call is open.
+            notice = Notice.model_validate(decode(data))
+            if notice.charges:
+                self.ctx.charge(notice.charges)
+            if "partial" in notice.model_fields_set:
+                self.ctx.set_partial(notice.partial)
+            if notice.is_busy is not None:
+                self._busy.close()
+            if notice.is_busy:
+                self._busy.enter_context(self.ctx.busy())
+
+    async def answer(self, data: Any) -> dict[str, Any]:
+        try:
+            match question := self._questions.read(data):
+                case Begin():
+                    self.may_have_acted = True
+                case Publish():
+                    await self._publish(question)
+                case MakeCall():
+                    return Answer(reply=await self._call(question)).as_data()
+        except (CallError, Namesakes, TypeError, ValueError) as error:
+            return protocol.refusal(error).as_data()
+        return {}
+
+    async def _publish(self, question: Publish) -> None:
+        if self._permit is not None:
+            await self._permit(question.type, self.ctx)
+        if matches(question.type, protocol.KERNELS_OWN):
+            raise Denied(f"Only the kernel publishes {question.type!r}.")
+        names = MessageNames.imported(Event)
+        # A class that someone here listens for comes before a namesake that no one does.
+        boxes = lowlevel.runtime_of(self.ctx).bus.mailboxes
+        wanted = {cls for box in boxes for cls in box.types}
+        heard = [cls for cls in names.namesakes(question.type) if cls in wanted]
+        is_known = any(cls.__module__ == question.module for cls in heard)
+        candidates = MessageNames(heard) if is_known or len(heard) == 1 else names
+        await self.ctx.publish(candidates.event(question.type, question.data, question.module))
+
+    async def _call(self, question: MakeCall) -> Any:
+        routes = lowlevel.runtime_of(self.ctx).registry.routes
+        classes = MessageNames(cls for cls, _ in routes).versions(question.type, question.module)
+        imported = MessageNames.imported(Request).namesakes(question.type)
+        # If the host has its very class, and no one answers that, a namesake mustn't either.
+        own = [cls for cls in imported if cls.__module__ == question.module]
+        if own and not any(cls in own for cls in classes):
+            classes = own
+        if not classes:
+            raise NoHandler(f"No loaded plugin handles {question.type!r}.")
+        request = classes[0].model_validate(question.data)
+        if self._permit is not None:
+            await self._permit(request, self.ctx)
+        self.may_have_acted = True  # Even if its caller only reads, this may write.
+        return await self.ctx.call(request, timeout_s=question.timeout_s, budget=question.budget)
+
+    def conclude(self, data: Any) -> Any:
+        """Return the handler's reply, or raise its error."""
+        ending = Ending.model_validate(decode(data))
+        if ending.charges:
+            self.ctx.charge(ending.charges)
+        return ending.model_copy(update={"call_id": None}).result()

@@ -1,0 +1,47 @@
+"""What only an isolated plugin has: its greeting, and the events that it hears."""
+
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from cellbus.bus import Message
+from cellbus.kernel import Effect
+
+
+class _Said(Message):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Offered(_Said):
+    type: str
+    module: str
+    target: str | None
+    effect: Effect
+    about: dict[str, Any]
+
+
+class Subscribed(_Said):
+    name: str
+    types: list[str]
+    capacity: int = Field(ge=1, le=1_000_000)
+    stall_s: float = Field(ge=0)
+
+
+class Manifest(_Said):
+    """A guest's first words. Every version keeps `version`."""
+
+    version: int
+    handlers: list[Offered]
+    subscribers: list[Subscribed] = Field(max_length=1000)
+    guards: list[str]
+
+
+class Delivery(_Said):
+    subscriber: int
+    types: list[str]  # The names of the event's class and of its bases.
+    data: dict[str, Any]
+    seq: int
+    time: float
+    run_id: str | None
+    call_id: str | None
+    tags: dict[str, str]

@@ -1,0 +1,269 @@
+"""What can be done with a recorded run. `cellbus.recordings` is the public face of this."""
+
+import contextlib
+import os
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+import anyio.to_thread
+
+from cellbus.bus import (
+    CallRecord,
+    Entry,
+    Event,
+    Feed,
+    MessageNames,
+    RunStatus,
+    Tags,
+    Writer,
+    as_envelope,
+    forked_entries,
+    rewritten,
+)
+from cellbus.kernel import (
+    CallError,
+    Plugin,
+    Run,
+    Supplied,
+    lowlevel,
+    open_kernel,
+)
+
+from .._config.files import load_config
+from .._config.loading import PluginSet
+from .._config.model import Config
+from .._config.texts import Unreadable, read_script
+from . import exporting
+from .player import Outcome, Player, ReplayError, Watcher, plugins_for, watched
+from .resuming import Consent, Continuation, Uncertain
+from .sources import Copy, RecordedRun, open_source
+
+_MAX_SCRIPT_BYTES = 64 << 20
+RunName = str | os.PathLike[str]
+
+
+def _config(options: dict[str, Any]) -> Config:
+    source = options.pop("config", None)
+    return source if isinstance(source, Config) else load_config(source, options)[0]
+
+
+async def replay(
+    run: RunName,
+    *plugins: Plugin,
+    current: bool = False,
+    break_at: str | None = None,
+    on_break: Callable[[Run, str], Awaitable[object]] | None = None,
+    watch: Watcher | None = None,
+    **options: Any,
+) -> Outcome:
+    """Run a recording's agent loops and cells again, and answer every other call from it.
+
+    It makes no live call, and writes nothing. `plugins` are needed only for rerun handlers of your
+    own. `current` uses today's script and agents. At `break_at` everything is stopped, and `on_break`
+    gets the run and the name of the session, to send cells to. `watch` runs beside it, to follow it.
+    """
+
+    def read() -> tuple[RecordedRun, PluginSet, str | None, dict[str, Any]]:
+        config = _config(options)
+        with open_source(run, config) as source:
+            past = RecordedRun.read(source.records, source.run)
+            stop = source.records.call(source.run.id, break_at).call_id if break_at else None
+            edits = _todays_scripts(past, config, source.is_export) if current else {}
+        return past, plugins_for(past, config, plugins, live=False, current=current), stop, edits
+
+    past, everything, stop, edits = await anyio.to_thread.run_sync(read)
+    async with everything.open() as kernel:
+        player = Player(kernel, past)
+        player.begin(player.recording(live=False), live=False, break_at=stop)
+        async with watched(player.run, watch):
+            await player.play(edits)
+            if stop is not None and player.playback.divergence is None:
+                await _pause(player, stop, on_break)
+                return player.outcome("paused")
+            status, result, error = past.run.status, None, None
+            if player.playback.halted or status == "running":
+                status = "crashed"
+            elif not any(part.reopened for part in player.playback.recording.parts.values()):
+                try:
+                    result = await player.result()
+                except CallError as failure:
+                    error = str(failure) if status == "failed" else None
+            await lowlevel.close_run(
+                player.run, "failed" if player.playback.halted else _as_run_status(status)
+            )
+            return player.outcome(status, result, error)
+
+
+def _as_run_status(status: str) -> RunStatus:
+    return next((each for each in ("ok", "cancelled", "crashed") if each == status), "failed")
+
+
+def _todays_scripts(past: RecordedRun, config: Config, is_export: bool) -> dict[str, Any]:
+    edits = {}
+    for call in past.calls.values():
+        if call.parent_id is None and call.request_type == "run.script":
+            path = Path(call.name) if Path(call.name).exists() else config.workspace / call.name
+            near = any(path.resolve().is_relative_to(top) for top in (config.workspace, Path.cwd()))
+            if is_export and not near:  # Someone else chose this path.
+                raise ReplayError(
+                    f"The script {call.name} is elsewhere. Name its folder with --workspace."
+                )
+            try:
+                edits[call.call_id] = {"source": read_script(path, _MAX_SCRIPT_BYTES)}
+            except Unreadable as error:
+                raise ReplayError(str(error)) from None
+    return edits
+
+
+async def _pause(
+    player: Player, call_id: str, on_break: Callable[[Run, str], Awaitable[object]] | None
+) -> None:
+    door, parts = lowlevel.door_of(player.run), player.playback.recording.parts
+    part = parts[call_id]
+    if not part.made:
+        raise ReplayError(
+            f"Replay doesn't reach call {call_id}: a call above it is answered from the journal."
+        )
+    player.run.cancel("The replay stopped at a break.")
+    while door.open_calls:
+        await door.call_ended.wait()
+    door.recorder = player.playback.live
+    earlier = (
+        each for each in reversed(parts.values()) if each.record.start_seq < part.record.start_seq
+    )
+    cells = (
+        each.record.name for each in (part, *part.above(), *earlier) if each.record.kind == "cell"
+    )
+    if on_break is not None:
+        await on_break(player.run, next(cells, "main"))
+
+
+async def resume(
+    run: RunName,
+    *plugins: Plugin,
+    uncertain: Uncertain | None = None,
+    inexact: Consent = False,
+    then: Callable[[Run, Any], Awaitable[Any]] | None = None,
+    watch: Watcher | None = None,
+    **options: Any,
+) -> Outcome:
+    """Replay a run that was killed or cancelled, and go on live, in the same run, where its journal ends.
+
+    Each write that was dispatched with no known end needs a decision, by its call's id, in
+    `uncertain`; otherwise this raises `CallUncertain` and runs nothing. Continuation on from a session that
+    is `inexact` needs consent. `then` gets the run and its result, to go on with a conversation.
+    """
+
+    def read() -> tuple[Config, str, Copy | None]:
+        config = _config(options)
+        with open_source(run, config) as source:
+            id = source.run.id
+            entries = rewritten(source.records, id, id)
+            return config, id, Copy.of(entries, source) if source.is_export else None
+
+    config, id, imported = await anyio.to_thread.run_sync(read)
+    continuation = Continuation(config, plugins, inexact, then, watch)
+    return await continuation.on(id, imported, uncertain or {})
+
+
+async def fork(
+    run: RunName,
+    *plugins: Plugin,
+    at: str,
+    result: Supplied | None = None,
+    prompt: str | None = None,
+    uncertain: Uncertain | None = None,
+    inexact: Consent = False,
+    then: Callable[[Run, Any], Awaitable[Any]] | None = None,
+    watch: Watcher | None = None,
+    **options: Any,
+) -> Outcome:
+    """Make a new run that shares this one's past up to a call, and goes on live from there.
+
+    That call gets `result`, or is made again: with `prompt`, if it is an agent's or a model's. With
+    ``model=``, it and the later calls of the default model go to that one.
+    """
+    id, model = os.urandom(6).hex(), options.get("model")
+
+    def read() -> tuple[Config, CallRecord, Copy]:
+        config = _config(options)
+        with open_source(run, config) as source:
+            call = source.records.call(source.run.id, at)
+            first, *rest = forked_entries(source.records, source.run.id, call, id)
+            return config, call, Copy.of([first._replace(time=time.time()), *rest], source)
+
+    config, call, copy = await anyio.to_thread.run_sync(read)
+    changes = {
+        key: text for key, text in (("prompt", prompt), ("model", model)) if text is not None
+    }
+    if call.kind not in ("agent", "model"):
+        if prompt is not None:
+            raise ReplayError(
+                f"Only an agent's or a model's call has a prompt, and this is a {call.kind}'s."
+            )
+        changes = {}
+    continuation = Continuation(config, plugins, inexact, then, watch)
+    return await continuation.on(id, copy, uncertain or {}, call, result, changes)
+
+
+async def feed(run: RunName, *plugins: Plugin, **options: Any) -> None:
+    """Publish a run's recorded events, in order, to these plugins' subscribers. Nothing is run.
+
+    An event whose class isn't imported arrives as `cellbus.bus.UnknownEvent`.
+    """
+
+    def read() -> tuple[str, dict[str, str], list[Entry]]:
+        with open_source(run, _config(options)) as source:
+            return source.run.id, source.run.tags, list(source.records.events(source.run.id))
+
+    id, tags, entries = await anyio.to_thread.run_sync(read)
+    subscribers = (
+        each for plugin in plugins for each in lowlevel.definition_of(plugin).subscribers
+    )
+    wanted = tuple(cls for each in subscribers for cls in each.types)
+    names = MessageNames(cls for cls in MessageNames.imported(Event) if cls is not Event)
+    heard = MessageNames(cls for cls in names if issubclass(cls, wanted))
+    async with open_kernel(*plugins) as kernel:
+        bus, source = lowlevel.runtime_of(kernel).bus, Feed(id, Tags(tags))
+        for entry in entries:
+            event = as_envelope(entry, heard if heard.namesakes(entry.type) else names).event
+            bus.post(event, source, entry.call_id, when=entry.time)
+            await bus.wait_until_heard()  # So that a slow subscriber misses nothing.
+
+
+async def prune(
+    *,
+    until: float,
+    status: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    **options: Any,
+) -> list[str]:
+    """Delete the runs that began before this time and match, but none that is running. Return their ids."""
+
+    def delete() -> list[str]:
+        if (path := _config(options).journal_path) is None or not path.exists():
+            return []
+        with contextlib.closing(Writer(path)) as writer:
+            old = writer.records.runs(until=until, status=status, tags=tags or {})
+            return writer.delete([run.id for run in old])
+
+    return await anyio.to_thread.run_sync(delete)
+
+
+async def export(
+    run: RunName,
+    to: str | os.PathLike[str],
+    *,
+    format: Literal["jsonl", "html", "pytest"] = "jsonl",
+    **options: Any,
+) -> None:
+    """Write a run to one new file, with secrets redacted."""
+
+    def write() -> None:
+        with open_source(run, _config(options)) as source:
+            exporting.write(source, Path(to), format)
+
+    await anyio.to_thread.run_sync(write)

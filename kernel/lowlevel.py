@@ -1,0 +1,65 @@
+"""What replay, proxies and the command line need of the kernel, beside its public names.
+
+Nothing else above the kernel touches a private name. Users shouldn't count on this module.
+"""
+
+from collections.abc import Mapping
+
+from cellbus.bus import Body, Request, RunStarted, RunStatus
+
+from ._budget import checked as checked
+from ._call import Call as Call
+from ._context import Context
+from ._door import Door
+from ._kernel import Kernel
+from ._lifetimes import Lifetimes
+from ._plugin import Definition as Definition
+from ._plugin import Handler as Handler
+from ._plugin import Plugin
+from ._recorder import Recalled as Recalled
+from ._recorder import Recorder as Recorder
+from ._registry import Loaded as Loaded
+from ._run import CallHandle, Run
+from ._runtime import Runtime
+
+
+def definition_of(plugin: Plugin) -> Definition:
+    """Change it only in a copy that `configure` has just made."""
+    return plugin._definition
+
+
+def runtime_of(face: Kernel | Run | Context) -> Runtime:
+    return face._runs.runtime
+
+
+def loaded_of(ctx: Context) -> Loaded:
+    return ctx._plugin
+
+
+async def replace_plugin(ctx: Context, plugin: Plugin) -> None:
+    await Lifetimes(ctx._runs).load(plugin, replace=True)
+
+
+def door_of(run: Run) -> Door:
+    """To play a run, give its door another `recorder` before its first call."""
+    return run._door
+
+
+def recorded_run(kernel: Kernel, started: RunStarted, id: str, root: str, seq: int) -> Run:
+    """A run under the ids that it once had. Nothing is published."""
+    return Run(kernel._runs, started, id, root, seq)
+
+
+def start_recorded_call(
+    run: Run,
+    request: Request[object],
+    body: Body,
+    timeout_s: float | None,
+    budget: Mapping[str, float] | None,
+) -> CallHandle[object]:
+    """Start one of the run's own calls under the digest that it once had."""
+    return run._start(run._door.admit(run._door.root, request, timeout_s, budget, body), None)
+
+
+async def close_run(run: Run, status: RunStatus) -> None:
+    await run._close(status)

@@ -16,7 +16,7 @@ from cellbus.plugins.contracts import ReadCellFile, TakeCellFile, WriteCellFile
 from cellbus.sandbox import SandboxError
 
 from . import _packages
-from ._seats import AnySession, Seat
+from ._seats import AnySession, Seat, cause
 from ._settings import CellSettings
 
 _PART_BYTES = 4 << 20
@@ -42,7 +42,7 @@ async def put(
             raise OSError(errno.ENOENT, "The session is closed")
         await seat.session.write(path, parts)
     except (OSError, JournalError) as error:
-        raise CallFailed(f"Can't write {path!r}: {_cause(error)}.") from None
+        raise CallFailed(f"Can't write {path!r}: {cause(error)}.") from None
     seat.given[path.removeprefix("./")] = size
 
 
@@ -73,7 +73,7 @@ async def _reading(name: str, path: str, ctx: Context) -> AsyncIterator[AnySessi
                 raise OSError(errno.EFBIG, f"It has {size} bytes, over max_copy_bytes ({limit})")
             yield session
         except OSError as error:
-            raise CallFailed(f"Can't read {path!r}: {_cause(error)}.") from None
+            raise CallFailed(f"Can't read {path!r}: {cause(error)}.") from None
 
 
 @contextlib.asynccontextmanager
@@ -89,10 +89,6 @@ def _check_size(path: str, size: int, settings: CellSettings) -> None:
     for name in ("max_copy_bytes", "max_file_bytes"):
         if size > (limit := getattr(settings, name)):
             raise LimitExceeded(f"{path!r} is over {name} ({limit}).")
-
-
-def _cause(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).rstrip(".")
 
 
 async def read(session: AnySession, name: str, limit: int) -> bytes:

@@ -9,7 +9,7 @@ import anyio.to_thread
 
 from cellbus.sandbox import SandboxError, Setback
 
-from ._seats import AnySession, Seat
+from ._seats import AnySession, Seat, cause
 
 
 async def save(seat: Seat, session: AnySession, reason: str, max_bytes: int) -> Setback:
@@ -29,7 +29,7 @@ async def save(seat: Seat, session: AnySession, reason: str, max_bytes: int) -> 
                 await anyio.Path(path).unlink(missing_ok=True)  # It is older than the session.
             raise
     except (SandboxError, OSError) as error:
-        return gone(f"{reason} It could not be saved: {_clause(error)}.")
+        return gone(f"{reason} It could not be saved: {cause(error)}.")
     seat.save = path
     return Setback(setback.after_cell, (f"{reason} It is back from its save.",)).then(setback)
 
@@ -42,7 +42,7 @@ async def load(seat: Seat, session: AnySession) -> bool:
             loaded = await session.load(file.wrapped, seat.setback.after_cell or 0)
     except (SandboxError, OSError) as error:
         seat.setback = gone(
-            f"The session was closed, and its save can't be loaded: {_clause(error)}."
+            f"The session was closed, and its save can't be loaded: {cause(error)}."
         )
         return False
     seat.setback = seat.setback.then(loaded)
@@ -62,7 +62,3 @@ def gone(reason: str) -> Setback:
 def _path(seat: Seat, folder: Path) -> Path:
     key = hashlib.sha256(seat.name.encode(errors="surrogatepass")).hexdigest()[:32]
     return folder / f"session-{key}.save"
-
-
-def _clause(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).rstrip(".")

@@ -86,3 +86,8 @@ class RunCells:
 
     def seat(self, name: str) -> Seat:
         return self.seats.get(name) or self.seats.setdefault(name, Seat(name, self))
+
+
+def cause(error: Exception) -> str:
+    """Why a session's file or save failed, as a clause to end a sentence with."""
+    return str(getattr(error, "strerror", None) or error).rstrip(".")

@@ -69,12 +69,12 @@ async def test_the_prompts_order_and_rules():
     await ask(use("connect_toolkit", toolkit="tracker"), plugins=[person()], toolkits=TRACKER)
     system, _, query = await preview(toolkits=TRACKER, mcp={"sums": SERVER}, timezone="Asia/Tokyo")
     parts = [
-        "My SOUL\n\nMy ROLE", "No tool is needed", "connected service", "even if memory might do",
-        "never for general knowledge, news, dates or arithmetic", "offer to connect it now",
-        "unsupported only if", "A direct tool will do", "check it in the same turn", "go in a cell",
-        "with the fewest agents", "live question now", "never paste it", "Never put in the background",
-        '"Review it before you finish" blocks', "Start none twice", "three or more steps", "`todo` cards",
-        "Invent no tool", "Copy numbers exactly", "name the conflict", "failed, cut or incomplete",
+        "My SOUL\n\nMy ROLE", "with no tool", "connected service", "even if memory might do",
+        "loops: `run_cell`", "code change in the same turn", "the fewest sub-agents", "live question now",
+        "no service for general knowledge, news, dates or arithmetic", "offer to connect it now",
+        "unsupported only if", "never paste it", "`blocking` for an awaited answer or review",
+        "Start none twice", "three or more steps", "`todo` cards",
+        "Invent no tool", "Copy numbers exactly", "if sources conflict", "failed, cut or incomplete",
         "Never end on a promise", "My PROFILE", "My MEMORY", "tracker: me@tracker", "tea: Brews",
         "tracker: Tickets", "sums_*", "## Cells", str(Path("work").resolve()),
     ]  # fmt: skip
@@ -88,11 +88,11 @@ async def test_what_is_not_available_is_neither_offered_nor_mentioned():
     system, tools, _ = await preview(autonomy="read-only")
     absent = "run_cell shell apply_patch memory_store connect_toolkit delegate_to_integrations_agent do_crypto schedule_task run_code web_search run_skill"
     assert not [name for name in absent.split() if name in tools or name in system]
-    assert "memory_recall" in tools
-    assert all(f"\n- {name}: " in system for name in ("research", "plan", "ask_docs"))
-    assert set(re.findall(r"`([a-z]+_[a-z_]+)`", system.partition("## Sub-agents")[0])) <= tools
+    assert {"memory_recall", "research", "plan", "ask_docs"} <= tools
+    named = set(re.findall(r"`([a-z]+_[a-z_]+)`", system.partition("## Sub-agents")[0]))
+    assert named <= tools | set(re.findall(r"(\w+)\(", system.partition("## More tools")[2]))
     system, tools, _ = await preview(web={"enabled": False})
-    assert "research" not in system and "web_fetch" not in tools
+    assert "research" not in system and tools.isdisjoint({"research", "web_fetch"})
 
 
 async def test_a_hosts_own_tool_takes_the_place_of_a_standard_one():
@@ -328,7 +328,7 @@ from cellbus._cli.previewing import read_cases
 from cellbus.testing import ScriptedModel, use
 
 def move(request):
-    (case,) = [each for each in read_cases()[1] if each.request == request.prompt]
+    (case,) = [each for each in read_cases()[1] if each.request == request.transcript[-1].text]
     best = "An answer" if case.first[0] == "answer" else use(case.first[0], **case.arguments)
     return best if RIGHT else use("todo")
 

@@ -84,6 +84,13 @@ async def test_a_hosts_few_tools_are_listed_beside_the_everyday_ones(agent):
     assert "cron_add" not in names(query) and "cron_add(prompt)" in query.system
 
 
+async def test_sub_agents_are_tools_of_their_own_if_all_fit_and_else_are_in_the_prompt():
+    roomy, crowded = await preview(), await preview(many(20))
+    for name in ("research", "worker"):
+        assert name in names(roomy) and f"\n- {name}: " not in roomy.system
+        assert name not in names(crowded) and f"\n- {name}: " in crowded.system
+
+
 async def test_tools_that_are_pinned_or_named_one_by_one_are_listed():
     query = await preview(many(300), agents={"pinned": ["depot_part7", "cron_*"]})
     assert {"depot_part7", "cron_add"} <= names(query) and "depot_part8" not in names(query)

@@ -12,7 +12,14 @@ import click
 
 from cellbus.bus import Message, dumps, encode
 from cellbus.kernel import CallError, Kernel, Plugin
-from cellbus.plugins.contracts import ModelReply, PreviewAgent, QueryModel, ToolUse, tool
+from cellbus.plugins.contracts import (
+    ChatMessage,
+    ModelReply,
+    PreviewAgent,
+    QueryModel,
+    ToolUse,
+    tool,
+)
 from cellbus.plugins.mcp._toolkits import save_tools
 
 from .._config.loading import PluginSet, with_standard
@@ -137,8 +144,10 @@ async def _try(case: Case, query: QueryModel, kernel: Kernel) -> tuple[str, str]
     named = re.findall(r"(?m)(?<=^- )\w+(?=:)|\w+(?=\()", query.system or "")  # In its indexes.
     if case.first[0] not in ("answer", *named, *(each.name for each in query.tools)):
         return "skipped", "no chance: that route isn't available here"
+    news = "".join(each.text for each in query.messages)
+    prompt = ChatMessage(role="user", text=case.request, preface=news)  # As a turn sends it.
     try:
-        reply = await kernel.call(query.model_copy(update={"prompt": case.request}))
+        reply = await kernel.call(query.model_copy(update={"messages": (prompt,)}))
     except CallError as error:
         return "failed", str(error)
     moves = ", ".join(_as_made(each).name for each in reply.tool_uses) or "answer"

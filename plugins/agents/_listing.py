@@ -26,19 +26,21 @@ _MAX_DESCRIPTION_CHARS, _MAX_ENUM = 2000, 30
 _FIRST = ("read_file", "spawn_async_subagent", "delegate_to_*", "load_skill", "edit_file", "shell")
 _EVERYDAY = (
     "file_write", "grep", "glob", "list_dir", "web_search", "web_fetch", "memory_recall",
-    "memory_store", "list_connections", "connect_toolkit", "resolve_time", "request_plan_review",
-    "todo", "git_operations", "cron_list", "save_preference",
+    "memory_store", "list_connections", "connect_toolkit", "request_plan_review", "todo",
+    "git_operations", "cron_list", "save_preference",
 )  # fmt: skip
 _RARE = (
     *MANAGING, "continue_subagent", "cron_*", "storage_*", "skill_*", "memory_forget",
     "memory_ingest", "recall_conversations", "apply_patch", "http_request",
     "install_packages", "run_skill_script", "read_skill_file", "search_manual", "write_presentation",
-    "current_time",  # Each prompt comes with the time.
+    # Each prompt comes with the time, and small models that see these take it for the task.
+    "current_time", "resolve_time",
     "ask_user",  # A reply can ask too, and small models that see this call it in place of working.
 )  # fmt: skip
 # One who only delegates doesn't need these, and they are still accepted.
 _RARE_IN_SPAWN = ("context", "toolkit", "task_title", "task_key", "fresh")
 _OF_A_DELEGATION = ("prompt", "blocking", "toolkit")
+_OBVIOUS = (("default", "false"), ("default", '""'), ("default", "[]"), ("minLength", "1"))
 
 CALL_TOOL = ToolSpec(
     name="call_tool",
@@ -88,19 +90,20 @@ class Listing:
 
     def _in_order_of_need(self, wanted: set[str]) -> Iterable[list[str]]:
         """Each group is listed whole or not at all: a chance few of a plugin's would only mislead."""
+        yield sorted(wanted)
         names = sorted(name for name in wanted if not self._shares_a_tool(name))
-        yield names
         others = [name for name in names if not matches(name, (*_FIRST, *_EVERYDAY, *_RARE))]
         yield from ([name] for pattern in _FIRST for name in fnmatch.filter(names, pattern))
         yield others
         yield from ([name] for name in _EVERYDAY if name in wanted)
+        yield sorted(wanted.difference(names))  # Small models pick a tool, but not from an enum.
         groups = defaultdict(list)
         for name in others:
             groups[origin(self.tools[name])].append(name)
         yield from sorted(groups.values(), key=len)
 
     def _shares_a_tool(self, name: str) -> bool:
-        """Sub-agents are described in the system prompt, and started by spawn_async_subagent."""
+        """Unless it is listed, such a sub-agent is in the system prompt, for spawn_async_subagent."""
         delegate = self.settings.delegates.get(name)
         return delegate is not None and not delegate.per_toolkit
 
@@ -115,6 +118,7 @@ class Listing:
         fields = schema.get("properties", {})
         if name in self.settings.delegates:  # The whole envelope is in spawn_async_subagent.
             schema["properties"] = {k: v for k, v in fields.items() if k in _OF_A_DELEGATION}
+            description = self.settings.delegates[name].when_to_use
         elif name == "spawn_async_subagent":
             schema["properties"] = {k: v for k, v in fields.items() if k not in _RARE_IN_SPAWN}
             everyone = self.settings.definitions
@@ -136,8 +140,17 @@ def _shortened(schema: dict[str, Any]) -> dict[str, Any]:
     """Without what a model needn't be told: that an optional argument may also be null, say."""
     short = {k: v for k, v in schema.items() if k != "additionalProperties" or v is not False}
     if isinstance(fields := schema.get("properties"), dict):
-        short["properties"] = {name: _type_first(_without_null(v)) for name, v in fields.items()}
+        short["properties"] = {
+            name: _type_first(_without_the_obvious(_without_null(v))) for name, v in fields.items()
+        }
     return dict(_type_first(short))
+
+
+def _without_the_obvious(field: Any) -> Any:
+    if not isinstance(field, dict):
+        return field
+    # By their JSON, since Python takes 0 for False.
+    return {k: v for k, v in field.items() if (k, json.dumps(v, default=repr)) not in _OBVIOUS}
 
 
 def _type_first(schema: Any) -> Any:

@@ -109,7 +109,8 @@ def _subagents(turn: Turn, settings: AgentSettings) -> str:
         if agent.tool_name not in listed and not agent.per_toolkit
     }
     heading = f"{_DELEGATION}\nStart one of these with `spawn_async_subagent`:"
-    return _listing(heading, _indexes.described(others, _MAX_SUBAGENTS_CHARS)) or _DELEGATION
+    rows = _indexes.described(others, _MAX_SUBAGENTS_CHARS)
+    return _listing(heading, rows) or f"{_DELEGATION} Each tool that takes `blocking` starts one."
 
 
 def _applicable(prompt: str, turn: Turn) -> str:

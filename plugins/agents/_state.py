@@ -33,7 +33,7 @@ class AgentSettings(Message):
     definitions: dict[str, Agent]
     cells: bool = True
     max_tool_result_chars: PositiveInt = 30_000
-    max_listed_chars: NonNegativeInt = 9_500
+    max_listed_chars: NonNegativeInt = 11_500
     pinned: tuple[str, ...] = ()
     max_history_chars: PositiveInt | None = None
     max_subagents: PositiveInt = 200

@@ -34,7 +34,7 @@ async def _now(timezone: str | None, ctx: Context) -> datetime:
 
 async def describe_time(request: ReadPromptSection, ctx: Context) -> str:
     now = await _now(None, ctx)
-    return f"[Sent on {now:%A %Y-%m-%d at %H:%M}, {now.tzinfo} (UTC{now:%z})]"
+    return f"<sent>{now:%A %Y-%m-%d at %H:%M}, {now.tzinfo} (UTC{now:%z})</sent>"
 
 
 async def current_time(ctx: Context, timezone: str | None = None) -> dict[str, Any]:

@@ -40,7 +40,9 @@ def fit(request: QueryModel, endpoint: Endpoint, trial: Trial) -> QueryModel:
 def _with_preface_in_text(message: ChatMessage) -> ChatMessage:
     if not message.preface:
         return message
-    text = "\n\n".join(filter(None, [message.preface, message.text]))
+    # Without a label, small models take the preface for a part of what is asked.
+    label = "Request:\n" if message.text and not message.is_notice else ""
+    text = "\n\n".join(filter(None, [message.preface, label + message.text]))
     return message.model_copy(update={"text": text, "preface": ""})
 
 

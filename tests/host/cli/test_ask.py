@@ -87,7 +87,7 @@ def test_in_a_terminal_chat_takes_approvals_and_ctrl_c_keeps_the_conversation(se
             chat.send(typed)
         chat.expect(pexpect.EOF)
     assert (chat.exitstatus, Path("a.txt").read_text()) == (0, "hi\x1b")
-    assert server.requests[-1].body["messages"][1]["content"].endswith("\n\nWrite it")
+    assert server.requests[-1].body["messages"][1]["content"].endswith("Request:\nWrite it")
 
 
 def test_ask_continues_the_last_conversation_or_a_named_one(server):

@@ -1,4 +1,4 @@
-"""WorkerHandle processes: starting them, talking to them, interrupting and killing them."""
+"""Worker processes: starting them, talking to them, interrupting and killing them."""
 
 from ._addresses import AllowedAddresses, Net, NotAllowed, is_public
 from ._child.package_names import package_of

@@ -69,6 +69,6 @@ class Options(BaseModel):
 
     @property
     def max_frame_bytes(self) -> int:
-        # JSON's escapes make text outside ASCII up to three times as long as its UTF-8.
         """The largest message that a worker may send."""
+        # JSON's escapes make text outside ASCII up to three times as long as its UTF-8.
         return 3 * self.max_value_bytes + MIB

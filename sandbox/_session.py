@@ -279,9 +279,7 @@ class Session:
         except ProtocolError as error:
             await self._expel(talk, supervisor, error)
         except BaseException:
-            worker.interrupt(
-                turn.number
-            )  # At once, so that the worker unwinds while the host does.
+            worker.interrupt(turn.number)  # At once, so that it unwinds while the host does.
             turn.stop("cancelled", "The cell was cancelled.")
             raise
         finally:
@@ -358,9 +356,8 @@ class Session:
         if dead is not None and dead.left_twin:
             ready = await self._wake_twin(supervisor)
         if ready is not None:
-            undone = [f"What cell {self._finished} did is gone too."] * (
-                ready.after < self._finished
-            )
+            is_behind = ready.after < self._finished
+            undone = [f"What cell {self._finished} did is gone too."] if is_behind else []
             went_back = f"{reason} The variables are as they were after cell {ready.after}."
             self._note(Setback(ready.after, (went_back, *undone, *ready.lost)))
         elif not self._finished and self._options.checkpoint and not supervisor.ended.is_set():

@@ -4,10 +4,9 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._codec import decode, digest
 from .._json import dumps
 from .database import Entry
-from .records import CallRecord, Records, is_event
+from .records import CallRecord, Records, digest_now, is_event
 from .sharing import Sharer, restore
 
 
@@ -33,8 +32,7 @@ def rewritten(
         if not keep(entry):
             continue
         if call_id is not None and scrub is not None:
-            prefix = "guard " if detail.get("by_guard") else ""
-            detail["digest"] = prefix + digest(detail["request_type"], decode(detail["request"]))
+            detail["digest"] = digest_now(detail)
         if call_id is not None:
             detail = sharer.shorten(call_id, detail)
         seq += is_event(entry)

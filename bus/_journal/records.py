@@ -292,9 +292,8 @@ class Records:
         query = "SELECT * FROM entries WHERE run_id = :run AND call_id IN ({}) ORDER BY seq, rowid"
         names["id"] = found[0]
         own = [*map(Entry._make, self.db.execute(query.format(":id"), names))]
-        if "shared" in (
-            detail := json.loads(own[0].detail or "{}")
-        ):  # It builds on others like it.
+        detail = json.loads(own[0].detail or "{}")
+        if "shared" in detail:  # It builds on others like it.
             alike = f"{starts} AND json_extract(detail, '$.request_type') = :type"
             rows = self.db.execute(query.format(alike), names | {"type": detail["request_type"]})
             own = [*map(Entry._make, rows)]
@@ -355,8 +354,13 @@ class Records:
 def _renew_digest(detail: dict[str, Any]) -> None:
     """The first release hashed the base64 of large bytes, where later ones hash their reference."""
     if '"$bytes":' in dumps(detail["request"]) and "changes" not in detail:
-        prefix = "guard " if detail.get("by_guard") else ""
-        detail["digest"] = prefix + digest(detail["request_type"], decode(detail["request"]))
+        detail["digest"] = digest_now(detail)
+
+
+def digest_now(detail: Mapping[str, Any]) -> str:
+    """The digest that a call would get today, from the whole request in its start's detail."""
+    prefix = "guard " if detail.get("by_guard") else ""
+    return prefix + digest(detail["request_type"], decode(detail["request"]))
 
 
 @contextlib.contextmanager

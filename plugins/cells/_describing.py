@@ -1,6 +1,5 @@
 """What a model is told of cells. Each sentence comes from the settings in force."""
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from cellbus.kernel import Context
 from cellbus.plugins.contracts import ReadPromptSection
 
 from .._catalogue import as_data
-from . import _packages
+from . import _packages, _requirements
 from ._settings import CellSettings
 
 # Those that a model is likely to reach for. An environment has hundreds that it isn't.
@@ -74,7 +73,7 @@ async def _python(ctx: Context) -> str:
 def _installed(paths: Iterable[str]) -> set[str]:
     """This blocks."""
     records = (record for path in paths for record in Path(path).glob("*.*-info"))
-    return {re.sub(r"[_.]+", "-", each.stem.partition("-")[0]).lower() for each in records}
+    return {_requirements.canonical(each.stem.partition("-")[0]) for each in records}
 
 
 def _limits(settings: CellSettings) -> str:

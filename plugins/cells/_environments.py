@@ -26,7 +26,7 @@ from anyio.streams.text import TextReceiveStream
 
 from cellbus.kernel import CallFailed
 
-from . import _indexes
+from . import _indexes, _requirements
 
 Versions = Mapping[str, str]
 Progress = Callable[[str], Awaitable[object]]
@@ -137,7 +137,7 @@ class Environments:
         with (packages / f"~cellbus-{os.urandom(4).hex()}.pth").open("x") as file:
             file.write(layers)
         names = (each.stem.rpartition("-") for each in sorted(packages.glob("*.dist-info")))
-        versions = {re.sub(r"[-_.]+", "-", name).lower(): version for name, _, version in names}
+        versions = {_requirements.canonical(name): version for name, _, version in names}
         draft = folder / f"draft-{os.urandom(4).hex()}"
         draft.write_text(json.dumps({"python": self._identity(), "versions": versions}))
         draft.replace(folder / _MANIFEST)

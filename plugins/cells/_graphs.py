@@ -42,7 +42,7 @@ def read_graph(given: Any) -> dict[str, GraphStep]:
                 raise ValueError(f"there is no step {unknown[0]!r}. For a literal ${{, write $${{")
         except ValueError as error:
             problem = describe(error) if isinstance(error, ValidationError) else error
-            raise CallFailed(f"Nothing was run. GraphStep {name!r}: {problem}.") from None
+            raise CallFailed(f"Nothing was run. Step {name!r}: {problem}.") from None
     try:
         _sorter(steps)
     except graphlib.CycleError as error:
@@ -129,9 +129,8 @@ async def _take(
         if outcomes[name]["status"] in ("failed", "blocked"):
             return {"status": "blocked", "error": f"It needs {name!r}."}
     try:
-        if any(outcomes[name]["status"] != "ok" for name in step.uses) or not _holds(
-            step, outcomes
-        ):
+        has_its_values = all(outcomes[name]["status"] == "ok" for name in step.uses)
+        if not (has_its_values and _holds(step, outcomes)):
             return {"status": "skipped"}
         filled = _filled(step.call, outcomes)
     except CallFailed as error:

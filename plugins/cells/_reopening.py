@@ -207,10 +207,8 @@ async def _rehearse_cell(seat: Seat, call: CallRecord, rehearsal: Rehearsal) -> 
         if call.status in ("cancelled", "uncertain"):
             rehearsal.note_inexact("A cell was cut off, and what it did to the variables is gone.")
         return
-    request, ctx = (
-        RunCell.model_validate(decode(call.request), strict=False),
-        rehearsal.as_context(),
-    )
+    request = RunCell.model_validate(decode(call.request), strict=False)
+    ctx = rehearsal.as_context()
     was = CellResult.model_validate(rehearsal.outcome)
     if await repeat(request, seat, ctx, functools.partial(run_in_seat, request, seat, ctx)) != was:
         rehearsal.note_inexact(f"Cell {number} went differently, so the variables may differ.")

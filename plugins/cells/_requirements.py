@@ -22,9 +22,9 @@ def normal(requirements: Iterable[str]) -> tuple[str, ...]:
 def _normal(text: str) -> str:
     if not _PLAIN_NAME.fullmatch(text) or text.endswith((".whl", ".zip", ".gz")):
         requirement = _parse(text)
-        requirement.name = _canonical(requirement.name)
+        requirement.name = canonical(requirement.name)
         return str(requirement)
-    return _canonical(text)
+    return canonical(text)
 
 
 def _parse(text: str) -> Any:
@@ -39,12 +39,12 @@ def _parse(text: str) -> Any:
     return requirement
 
 
-def _canonical(name: str) -> str:
+def canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def names(requirements: Iterable[str]) -> set[str]:
-    return {_canonical(found[0]) for each in requirements if (found := _PLAIN_NAME.match(each))}
+    return {canonical(found[0]) for each in requirements if (found := _PLAIN_NAME.match(each))}
 
 
 def unmet(requirements: Sequence[str], python: str, paths: list[str], version: str) -> list[str]:

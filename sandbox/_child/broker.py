@@ -94,15 +94,13 @@ class Broker:
 
     def answer_some(self) -> None:
         """Answer the call that is waiting, and those that follow on its heels."""
-        give_way = time.monotonic() + _BURST_S
+        give_way, only_ours = time.monotonic() + _BURST_S, [(self._listener, select.POLLIN)]
         while True:
             try:  # noqa: SIM105
                 self._answer(Trapped(self._listener))
             except OSError:  # The caller died, or was interrupted.
                 pass
-            if time.monotonic() > give_way or self._poll.poll(1) != [
-                (self._listener, select.POLLIN)
-            ]:
+            if time.monotonic() > give_way or self._poll.poll(1) != only_ours:
                 return
 
     def _answer(self, call: Trapped) -> None:
@@ -187,11 +185,9 @@ class Broker:
         """No owner ever changes. Programs that see that they are root count on success."""
         with self._writable_file(call, folder, address, flags) as path:
             now = os.stat(path)
-        same = signed(user) in (_UNCHANGED, now.st_uid) and signed(group) in (
-            _UNCHANGED,
-            now.st_gid,
-        )
-        if os.geteuid() and not same:
+        keeps_user = signed(user) in (_UNCHANGED, now.st_uid)
+        keeps_group = signed(group) in (_UNCHANGED, now.st_gid)
+        if os.geteuid() and not (keeps_user and keeps_group):
             raise OSError(errno.EPERM, "only root changes owners")
         return 0
 

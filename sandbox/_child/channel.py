@@ -56,9 +56,8 @@ class Channel:
 
     def listen(self) -> None:
         """Take SIGIO, or take it back from a cell."""
-        if (
-            _signal.getsignal(_SIGIO) is not self._handler
-        ):  # `signal`'s wrappers are 20 times slower.
+        # `signal`'s wrappers are 20 times slower.
+        if _signal.getsignal(_SIGIO) is not self._handler:
             signal.signal(_SIGIO, self._handler)
 
     def _on_interrupt(self, signum: int, frame: FrameType | None) -> None:

@@ -41,16 +41,15 @@ class Output:
     def reopen(self) -> None:
         """A cell may have closed the streams."""
         for name, fd in (("stdout", 1), ("stderr", 2)):
-            if name not in self._streams or _is_closed(self._streams[name]):
+            ours, current = self._streams.get(name), getattr(sys, name, None)
+            if ours is None or _is_closed(ours):
                 with contextlib.suppress(OSError):
                     stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
                     self._streams[name] = stream
                     setattr(sys, name, stream)
                     setattr(sys, f"__{name}__", stream)
-            elif getattr(sys, name, None) is not self._streams[name] and _is_closed(
-                getattr(sys, name, None)
-            ):
-                setattr(sys, name, self._streams[name])
+            elif current is not ours and _is_closed(current):
+                setattr(sys, name, ours)
 
     def is_untouched(self) -> bool:
         """Whether printing and flushing run none of a cell's code."""

@@ -107,12 +107,8 @@ def _dump(writer: _Writer, variables: dict[str, Any], too_large: str) -> dict[st
         pickling.dump(variables, writer)
         return {}
     except OSError as error:
-        if error.errno in (
-            errno.ENOSPC,
-            errno.EFBIG,
-            errno.EDQUOT,
-        ):  # The disk is at fault, and no variable.
-            raise
+        if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise  # The disk is at fault, and no variable.
     except BaseException:
         pass
     sizes, errors = pickling.measure(variables)

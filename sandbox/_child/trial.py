@@ -53,9 +53,7 @@ def _watch(child: int, progress: int) -> tuple[int, str]:
                 return done, "it ends the process"
             done += len(marks)
         elif (now_s := time.clock_gettime(processor_clock)) == used_s:
-            return (
-                done,
-                "it hangs",
-            )  # The child goes with this worker, which is about to be replaced.
+            # The child goes with this worker, which is about to be replaced.
+            return done, "it hangs"
         else:
             used_s = now_s

@@ -210,10 +210,8 @@ class Worker:
         if self._takes_notes != ("displays" in cell):
             self._takes_notes = "displays" in cell
             # Among the builtins, so that a script's own variable of such a name is left alone.
-            for name, function in {
-                **self._names.builtins,
-                "display": self._displays.display,
-            }.items():
+            functions = {**self._names.builtins, "display": self._displays.display}
+            for name, function in functions.items():
                 if self._takes_notes:
                     setattr(builtins, name, function)
                 else:

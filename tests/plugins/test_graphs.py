@@ -57,7 +57,7 @@ async def test_a_step_waits_only_for_what_it_needs():
     ("step", "problem"),
     [
         (echo("${b}"), "cycle: b > b"),
-        (echo("${c}"), "no step 'c'"),
+        (echo("${c}"), "run. Step 'b': there is no step 'c'"),
         ({"tool": "ehco"}, "no tool 'ehco'"),
         (echo(1, when="a > 1"), "one reference"),
         ({"promt": "x"}, "promt"),

@@ -208,11 +208,11 @@ async def test_a_cell_that_fails_is_slow_or_changes_the_heap_gets_a_twin(run):
 
 async def test_a_twin_is_never_far_behind(run):
     await value(run, f"{COUNT_FORKS}; n = 0")
-    assert 1 <= await forks_after(run, *["n += 1"] * 300) < 30
+    assert 1 <= await forks_after(run, *["n += 1"] * 1100) < 30
     for _ in range(200):  # More than a socket takes at once.
         await value(run, f"n += 1  # {'é' * 1900}")
     await die(run)
-    assert await value(run, "n") == 500
+    assert await value(run, "n") == 1300
 
 
 async def test_a_twin_that_was_killed_is_replaced_after_the_next_cell(run):

@@ -51,9 +51,9 @@ class Checkpoints:
             self._lead.close()
             self._lead = None
 
-    def extend_lead(self) -> int | None:
+    def extend_lead(self, took_s: float) -> int | None:
         """After `review`. Return the cell whose twin will do for this one too, if there is one."""
-        if self._lead is not None and self._lead.extend(self._heap):
+        if self._lead is not None and self._lead.extend(self._heap, took_s):
             return self._lead.twin_at
         return None
 

@@ -13,13 +13,14 @@ import gc
 import os
 import signal
 import sys
-from time import process_time
 from typing import Any
 
 from .stand_ins import replace_function
 from .wire import MAX_PLAIN_CELLS
 
-_MAX_CPU_S = 0.1  # Catching up takes no longer than this.
+_MAX_CELLS_S = 0.1  # Catching up takes no longer than this.
+# A collection ends a lead, and what a worker keeps of each cell's source would soon cause one.
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
 _MAX_HEAP_CHANGE_BYTES = 16 << 20  # A twin holds on to what the worker has freed.
 _SIGNALS = [int(each) for each in signal.valid_signals() if each != signal.SIGIO]
 
@@ -29,21 +30,21 @@ class Lead:
 
     def __init__(self, twin_at: int, heap: int) -> None:
         self.twin_at, self._heap = twin_at, heap
-        self._collections = gc.get_stats()
-        self._cells, self._cpu_s = 0, 0.0
+        self._collections, self._threshold = gc.get_stats(), gc.get_threshold()[0]
+        self._cells, self._cells_s = 0, 0.0
         self._descriptors = list(os.pipe())  # The twin alone keeps the end for writing.
 
     def begin(self) -> None:
         os.close(self._descriptors.pop())
         os.set_blocking(self._descriptors[0], False)
-        self._cpu_s = process_time()
+        gc.set_threshold(self._threshold and max(self._threshold, _OBJECTS_BETWEEN_COLLECTIONS))
 
-    def extend(self, heap: int) -> bool:
+    def extend(self, heap: int, took_s: float) -> bool:
         """After a plain cell. Return whether that can do without a twin of its own."""
-        self._cells += 1
+        self._cells, self._cells_s = self._cells + 1, self._cells_s + took_s
         return (
             self._cells <= MAX_PLAIN_CELLS
-            and process_time() - self._cpu_s <= _MAX_CPU_S
+            and self._cells_s <= _MAX_CELLS_S
             and abs(heap - self._heap) <= _MAX_HEAP_CHANGE_BYTES
             and gc.get_stats() == self._collections  # A collection may have run finalizers.
             and self._twin_lives()
@@ -57,6 +58,7 @@ class Lead:
         return False
 
     def close(self) -> None:
+        gc.set_threshold(self._threshold)
         while self._descriptors:
             os.close(self._descriptors.pop())
 

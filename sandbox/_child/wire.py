@@ -24,7 +24,7 @@ BUSY = b"b"  # Cells are running, so sample the limits often. Sent at most once 
 BUSY_S = 0.5
 
 # The most cells that a twin may be behind by, and the longest of them. The host keeps their code.
-MAX_PLAIN_CELLS, MAX_PLAIN_CHARS = 256, 2000
+MAX_PLAIN_CELLS, MAX_PLAIN_CHARS = 1024, 2000
 
 # What `json.dumps` builds anew at each call, which takes longer than encoding a small frame.
 _chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]

@@ -119,10 +119,11 @@ class Worker:
         self.channel.end_calls()
         notes = self._world.end(vars(self._module), done["changed"])
         out_of_memory = done.pop("limit", None) == "max_memory_bytes"
-        done["unsaved"] = self._review(time.monotonic() - began, out_of_memory)
+        took_s = time.monotonic() - began
+        done["unsaved"] = self._review(took_s, out_of_memory)
         if done["status"] != "ok" or "files" in done or cell["code"] != code:
             self._end_lead()
-        if self._checkpoints is not None and (twin_at := self._checkpoints.extend_lead()):
+        if self._checkpoints is not None and (twin_at := self._checkpoints.extend_lead(took_s)):
             done["twin_at"] = twin_at
         try:
             packed = self.channel.pack(done)

@@ -215,6 +215,16 @@ async def test_a_twin_is_never_far_behind(run):
     assert await value(run, "n") == 1300
 
 
+@pytest.mark.parametrize("threshold", [0, 123, 10_000])
+async def test_a_cells_setting_of_the_collector_outlasts_plain_cells_and_a_kill(run, threshold):
+    await value(run, f"import gc; gc.set_threshold({threshold})")
+    await value(run, "n = 1")
+    assert await value(run, "gc.get_threshold()[0]") == threshold
+    await value(run, "n = 2")
+    await die(run)
+    assert await value(run, "[n, gc.get_threshold()[0]]") == [2, threshold]
+
+
 async def test_a_twin_that_was_killed_is_replaced_after_the_next_cell(run):
     worker, supervisor = await value(run, f"{COUNT_FORKS}; [os.getpid(), os.getppid()]")
     await value(run, "x = 1")

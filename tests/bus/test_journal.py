@@ -1,5 +1,7 @@
 import contextlib
 import enum
+import errno
+import fcntl
 import json
 import math
 import sqlite3
@@ -232,3 +234,14 @@ async def test_a_host_that_reads_its_own_journal_still_shares_it_safely(tmp_path
         assert await kernel.call(Job(name="echo", data=2)) == 2
     with read_journal(path) as records:
         assert [run.status for run in records.runs()] == ["ok", "ok"]
+
+
+@pytest.mark.anyio
+async def test_a_file_system_without_locks_is_refused_by_cause(tmp_path, monkeypatch):
+    def no_locks(file, how):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with pytest.raises(JournalError, match=r"without the locks .* Name one on a local disk"):
+        async with open_kernel(journal=tmp_path / "j.db"):
+            pass

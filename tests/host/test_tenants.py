@@ -315,3 +315,26 @@ async def test_resuming_does_not_charge_a_shared_budget_for_the_past():
     await recordings.resume("last", plugin, then=then, settings=settings, **options)
     async with open_kernel(journal="j.db") as kernel:
         assert (await kernel.spent("day"))["usd"] == 2
+
+
+@pytest.mark.parametrize("journal", [None, "j.db"])
+async def test_one_runs_flood_of_events_neither_holds_up_another_nor_costs_it_any(journal):
+    async def flood(run):
+        while True:
+            await run.publish(Tick())
+
+    async with (
+        open_kernel(toolbox, journal=journal) as kernel,
+        kernel.open_run() as loud,
+        kernel.open_run() as quiet,
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(flood, loud)
+        async with loud.events(after=5000) as later:  # More than a reader may be behind by.
+            await anext(later)
+        for n in range(100):
+            assert await quiet.call(CallTool(name="echo", arguments={"value": n})) == n
+        tasks.cancel_scope.cancel()
+        await quiet.aclose()
+        events = [each.event async for each in quiet.events(CallStarted, after=0)]
+    assert [type(each) for each in events] == [CallStarted] * 100

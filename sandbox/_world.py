@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import attrs
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
+from ._child.summaries import ROWS
 from ._child.values import Encoder
 from ._frames import ProtocolError
 
@@ -97,7 +98,8 @@ class World:
     def changed_variables(self) -> list[str]:
         """Those to which the cell, run again, gave another value than when it was recorded."""
         was, now = (_variables(notes) for notes in (self.past, self.notes))
-        return sorted(name for name in was.keys() & now.keys() if was[name] != now[name])
+        changed = (name for name in was.keys() & now.keys() if was[name] != now[name])
+        return sorted({name.removesuffix(ROWS) for name in changed})
 
 
 def _variables(notes: Sequence[dict[str, Any]]) -> dict[str, int]:

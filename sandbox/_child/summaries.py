@@ -18,6 +18,9 @@ from .source import printable
 # In a repr, or where 64-bit Linux puts its heaps and maps.
 ADDRESS = r"(?<= at )0x[0-9a-f]+\b|\b0x(?:7[0-9a-f]|5[5-9a-f]|6[0-5]|aa|ff)[0-9a-f]{10}\b"
 _MAX_VARIABLES, _MAX_ITEMS, _MAX_CHARS, _MAX_DEPTH = 200, 100, 1000, 5
+_MAX_COLUMNS, _MAX_ROWS = 16, 5
+# After a table's name, for a second checksum. Older recordings have only the first, of its type.
+ROWS = "[:]"
 _SPELLED = ("datetime", "uuid", "decimal")  # The modules whose objects' reprs are their values.
 _MASK = 0xFFFF  # Enough to notice a difference, and too little to work out a secret from.
 
@@ -26,10 +29,33 @@ def summarize(variables: dict[str, Any], folder: str) -> dict[str, int]:
     summaries = {}
     for name in sorted(variables)[:_MAX_VARIABLES]:
         with contextlib.suppress(RuntimeError):  # A thread is changing it.
-            text = " ".join(itertools.islice(_words(variables[name], folder, 0), _MAX_ITEMS))
-            text = re.sub(ADDRESS, "", text) if "0x" in text else text
-            summaries[printable(name)[:200]] = zlib.crc32(ascii(text).encode()) & _MASK
+            summaries[key := printable(name)[:200]] = _checksum(variables[name], folder)
+            if columns := _first_rows(variables[name]):
+                summaries[key + ROWS] = _checksum(columns, folder)
     return summaries
+
+
+def _checksum(value: Any, folder: str) -> int:
+    text = " ".join(itertools.islice(_words(value, folder, 0), _MAX_ITEMS))
+    text = re.sub(ADDRESS, "", text) if "0x" in text else text
+    return zlib.crc32(ascii(text).encode()) & _MASK
+
+
+def _first_rows(value: Any) -> list[list[Any]]:
+    """By column, those of a pandas or polars table, but not of a subclass that a cell made."""
+    library, kind = type(value).__module__.partition(".")[0], type(value).__name__
+    if library not in ("pandas", "polars") or kind not in ("DataFrame", "Series"):
+        return []
+    try:
+        if kind == "Series":
+            columns = [value]
+        elif library == "pandas":
+            columns = [each for _, each in itertools.islice(value.items(), _MAX_COLUMNS)]
+        else:
+            columns = value.get_columns()[:_MAX_COLUMNS]
+        return [each.head(_MAX_ROWS).to_list() for each in columns]
+    except BaseException:  # Rust's panics are no `Exception`.
+        return []
 
 
 def _words(value: Any, folder: str, depth: int) -> Iterator[str]:

@@ -80,3 +80,14 @@ async def test_a_file_that_native_code_read_is_named_when_it_changes(tmp_path):
         path.write_text("x\n2\n")
     outcome = await recordings.replay("last", journal=journal, cells={"read": data})
     assert all(f"{path} has changed" in outcome.divergence.what for path in paths)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+async def test_a_table_that_differs_unseen_is_named(library, tmp_path):
+    code = f"""import os, {library} as lib
+table, column = lib.DataFrame({{"a": ["x"], "b": [os.getpid()]}}), lib.Series([os.getpid()])
+same, empty = lib.DataFrame({{"a": ["x", None], "b": [1.5, float("nan")]}}), lib.DataFrame()"""
+    async with cellbus.open_kernel(cells(), journal=tmp_path / "j.db") as kernel:
+        assert (await kernel.call(cellbus.RunCell(code=code))).status == "ok"
+    (note,) = (await recordings.replay("last", journal=tmp_path / "j.db")).inexact
+    assert note.endswith("gave another value to column, table.")

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import attrs
+from fastapi import HTTPException
 from fastapi.responses import Response
 from pydantic import Field, NonNegativeFloat
 
@@ -77,6 +78,10 @@ class Running:
                 {"call_id": handle.call_id, "status": "ok", "result": await handle.result()}
             )
         except CallError as error:
-            await self._served.check_journal()
+            try:
+                await self._served.check_journal()
+            except HTTPException as refusal:
+                warning = f"The call {handle.call_id} had begun, and may have run."
+                raise HTTPException(503, f"{refusal.detail} {warning}") from None
             fields = {"status": error.status, "error": str(error), "result": error.partial}
             return json_response({"call_id": handle.call_id, **fields})

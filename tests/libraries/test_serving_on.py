@@ -51,7 +51,10 @@ def test_while_the_journal_cannot_grow_nothing_is_written_and_then_all_goes_on()
         cell(client, run, "x = 1")
         unlimited = resource.RLIM_INFINITY
         server.rlimit(resource.RLIMIT_FSIZE, (Path("j.db-wal").stat().st_size, unlimited))
-        assert cell(client, run, write("during")).status_code == 503
+        begun, refused = (cell(client, run, write("during")) for _ in range(2))
+        assert (begun.status_code, refused.status_code) == (503, 503)
+        assert "may have run" in begun.text and "Retry-After" not in begun.headers
+        assert "may have run" not in refused.text and "Retry-After" in refused.headers
         assert client.get("/api/runs").status_code == 503
         server.rlimit(resource.RLIMIT_FSIZE, (unlimited, unlimited))
         assert cell(client, run, write("after") + "; x").json()["result"]["value"] == 1

@@ -85,7 +85,12 @@ async def replay(
                 await _pause(player, stop, on_break)
                 return player.outcome("paused")
             status, result, error = past.run.status, None, None
-            if player.playback.halted or status == "running":
+            if status == "running":
+                status, error = (
+                    "crashed",
+                    "Another process is still running it, so it has no end yet.",
+                )
+            elif player.playback.halted:
                 status = "crashed"
             elif not any(part.unfinished for part in player.playback.recording.parts.values()):
                 try:
@@ -206,6 +211,8 @@ async def fork(
     That call gets `result`, or is made again: with `prompt`, if it is an agent's or a model's. With
     ``model=``, it and the later calls of the default model go to that one.
     """
+    if not isinstance(result, Supplied | None):
+        raise TypeError("Write result=recordings.Supplied(value), so that the value can be None.")
     id, model = os.urandom(6).hex(), options.get("model")
 
     def read() -> tuple[Config, CallRecord, Copy]:

@@ -263,6 +263,17 @@ async def test_a_variable_that_differs_unseen_stops_a_resume_and_is_named_in_res
     assert all("another value to pid" in each.inexact for each in results)
 
 
+async def test_a_run_that_is_still_going_is_not_just_called_crashed():
+    async with cellbus.open_kernel(cells(), journal="j.db") as kernel, kernel.open_run() as run:
+        await cell(run, "1")
+        assert "still running" in (await replay()).error
+
+
+async def test_a_forks_result_must_be_wrapped():
+    with pytest.raises(TypeError, match=r"Supplied\(value\)"):
+        await recordings.fork("last", at="any", result=2.0, **OPTIONS)
+
+
 async def test_a_numpy_scalar_that_differs_unseen_is_named():
     await record(script("import numpy, os; pid, same = numpy.int64(os.getpid()), numpy.float32(1)"))
     assert [each.endswith("another value to pid.") for each in (await replay()).inexact] == [True]

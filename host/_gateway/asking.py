@@ -1,4 +1,4 @@
-"""Approvals and questions, put to a client's user by elicitation."""
+"""Approvals, questions and plans, put to a client's user by elicitation."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,7 @@ from mcp import types
 
 from cellbus.bus import encode
 from cellbus.kernel import Context, Denied, Plugin
-from cellbus.plugins.contracts import Approval, AskUser, RequestApproval
+from cellbus.plugins.contracts import Approval, AskUser, PlanVerdict, RequestApproval, ReviewPlan
 
 _ONCE = "this call"
 
@@ -50,6 +50,17 @@ class Person:
             raise Denied("The user chose not to answer.")
         return str((reply.content or {}).get("answer", ""))
 
+    async def review(self, plan: ReviewPlan, ctx: Context) -> PlanVerdict:
+        steps = (f"{number}. {step}" for number, step in enumerate(plan.steps, 1))
+        field = {"type": "string", "title": "What to change, if anything"}
+        form = {"type": "object", "properties": {"feedback": field}}
+        async with self._turn:
+            reply = await self.elicit(_visible("\n".join([plan.summary, *steps])), form, ctx)
+        if reply.action != "accept":
+            return PlanVerdict(decision="rejected")
+        feedback = str((reply.content or {}).get("feedback") or "").strip()
+        return PlanVerdict(decision="revise" if feedback else "approved", feedback=feedback)
+
 
 @attrs.define
 class People:
@@ -67,6 +78,10 @@ class People:
         @plugin.handle(AskUser, effect="read")
         async def ask(request: AskUser, ctx: Context) -> str:
             return await self._of(ctx).ask(request, ctx)
+
+        @plugin.handle(ReviewPlan, effect="read")
+        async def review(request: ReviewPlan, ctx: Context) -> PlanVerdict:
+            return await self._of(ctx).review(request, ctx)
 
         return plugin
 

@@ -79,6 +79,8 @@ def hint(error: BaseException, options: dict[str, Any], folder: str) -> str | No
 def _for_module(name: str | None) -> str | None:
     if not name or "." in name or name in getattr(sys, "stdlib_module_names", ()):
         return None
+    if name == "tools":  # A stranger's package of that name is never what is meant.
+        return "A cell has `tools` already, with no import: write tools.NAME(argument=value)."
     package = package_of(name)
     return (
         f"{name} is not installed. To get it, pass --with {package}, or have {package} approved "

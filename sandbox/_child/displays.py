@@ -56,7 +56,9 @@ class Displays:
         With `raw`, each is a dict from media types to their data.
         """
         for thing in things:
-            if not raw and hasattr(type(thing), "_ipython_display_") and not _rich_forms(thing):
+            if not raw and type(thing) is list and any(map(_is_attachment, thing)):
+                self.display(*thing)  # The blocks of a server's result.
+            elif not raw and hasattr(type(thing), "_ipython_display_") and not _rich_forms(thing):
                 thing._ipython_display_()
             else:
                 self._show(dict(thing) if raw else _bundle(thing))
@@ -127,11 +129,16 @@ class Displays:
         pyplot.Figure.show = lambda figure, warn=True: self.display(figure)
 
 
+def _is_attachment(thing: Any) -> bool:
+    """A tool gives a picture or a document as a dict."""
+    kind = thing.get("media_type") if type(thing) is dict else None
+    return type(kind) is str and kind in _BINARY and type(thing.get("data")) is bytes
+
+
 def _bundle(thing: Any) -> Bundle:
-    if type(thing) is dict:  # A tool gives a picture or a document as one.
-        kind, data = thing.get("media_type"), thing.get("data")
-        if type(kind) is str and kind in _BINARY and type(data) is bytes:
-            return {"text/plain": f"[{kind}, {len(data):,} bytes]", kind: data}
+    if _is_attachment(thing):
+        kind, data = thing["media_type"], thing["data"]
+        return {"text/plain": f"[{kind}, {len(data):,} bytes]", kind: data}
     return {"text/plain": describe(thing), **_rich_forms(thing)}
 
 

@@ -159,6 +159,29 @@ async def test_an_approval_goes_to_the_client_whose_cell_needs_it():
 
 
 @one_backend
+async def test_a_plan_goes_to_the_client_too():
+    person = user(None, {"feedback": "Less"}, {})
+    plan = "tools.request_plan_review(summary='Tidy', steps=['Look', 'Sweep'])['decision']"
+    async with (
+        open_gateway(mcp={}, elicit=True) as connect,
+        connect(elicitation_callback=person) as client,
+    ):
+        result = await run_cell(client, f"[{plan} for _ in range(3)]")
+    assert result.structured_content["value"] == ["rejected", "revise", "approved"]
+    assert person.asked[0] == "Tidy\n1. Look\n2. Sweep"
+
+
+@one_backend
+async def test_a_models_natural_ways_with_a_servers_tools_lead_somewhere():
+    async with open_gateway(autonomy="full") as connect, connect() as client:
+        shown = await run_cell(client, "display(tools.my_picture())")
+        imported = await run_cell(client, "from tools import my_picture")
+    assert "image" in [each.type for each in shown.content]
+    assert "has `tools` already" in imported.content[0].text
+    assert "--with" not in imported.content[0].text
+
+
+@one_backend
 async def test_over_http_each_client_has_its_own_run_and_strangers_are_refused():
     def statuses():
         with read_journal("j.db") as journal:

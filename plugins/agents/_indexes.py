@@ -34,9 +34,9 @@ def unlisted(tools: Mapping[str, HandlerInfo]) -> list[str]:
     """Each by its name and the arguments that it needs. A plugin with too many is only counted."""
     groups = defaultdict(list)
     for name, tool in tools.items():
-        groups[origin(tool)].append(name)
+        groups[tool.plugin, origin(tool)].append(name)  # A server may have a plugin's name.
     room, parts = _MAX_TOOLS_CHARS, []
-    for group, names in sorted(groups.items(), key=lambda item: len(item[1])):
+    for (_, group), names in sorted(groups.items(), key=lambda item: len(item[1])):
         part = ", ".join(_call_of(name, tools[name]) for name in names[: _MAX_TOOLS_CHARS // 10])
         if len(part) > room // 2 and len(names) > _EXAMPLES:
             examples = ", ".join(names[:: len(names) // _EXAMPLES][:_EXAMPLES])

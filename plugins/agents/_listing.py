@@ -99,7 +99,7 @@ class Listing:
         yield sorted(wanted.difference(names))  # Small models pick a tool, but not from an enum.
         groups = defaultdict(list)
         for name in others:
-            groups[origin(self.tools[name])].append(name)
+            groups[self.tools[name].plugin, origin(self.tools[name])].append(name)
         yield from sorted(groups.values(), key=len)
 
     def _shares_a_tool(self, name: str) -> bool:

@@ -125,6 +125,7 @@ def _within_toolkit(
         )
     if toolkit is None:
         return general
+    own = own or {n: t for n, t in general.items() if t.about.get("server") == toolkit}
     own = own or {
         n: t for n, t in general.items() if t.plugin == toolkit or n.startswith(f"{toolkit}_")
     }

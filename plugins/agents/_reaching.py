@@ -63,9 +63,11 @@ def within_reach(text: str, limit: int, conversation: Conversation) -> str:
     if len(text) <= limit:
         return text
     id, tail = _hold(text, conversation.results), limit // 4
+    listed = (each.name for tools in conversation.listings.values() for each in tools)
+    way = ", through call_tool" if "call_tool" in listed else ""
     note = (
         f"[cut: {len(text) - limit:,} of {len(text):,} characters are left out here. "
-        f'The tool read_result(id="{id}", start={limit - tail}) has them]'
+        f'The tool read_result(id="{id}", start={limit - tail}) has them{way}]'
     )
     return f"{text[: limit - tail]}\n{note}\n{text[len(text) - tail :]}"
 

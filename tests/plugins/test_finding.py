@@ -91,6 +91,25 @@ async def test_sub_agents_are_tools_of_their_own_if_all_fit_and_else_are_in_the_
         assert name not in names(crowded) and f"\n- {name}: " in crowded.system
 
 
+async def test_a_server_is_not_taken_for_the_plugin_of_its_name():
+    server = many(300, "files", server="files")
+    server.name = "mcp.files"
+    system = (await preview(server)).system
+    assert "300 of files" in system and "apply_patch(patch)" in system
+    spawn = use(
+        "spawn_async_subagent", agent_id="worker", prompt="Go", toolkit="files", blocking=True
+    )
+    model = ScriptedModel(spawn, use("read_file", path="a"), "Done", "Done")
+    await record(GO, model, server)
+    assert "has no tool 'read_file'" in model.requests[2].messages[-1].text
+
+
+async def test_a_result_that_is_cut_says_how_to_reach_the_tool_that_has_the_rest():
+    model = ScriptedModel(use("run_cell", code="print('y' * 50_000)"), "Done")
+    await record(GO, model)
+    assert "has them, through call_tool]" in results(model)[0]
+
+
 async def test_tools_that_are_pinned_or_named_one_by_one_are_listed():
     query = await preview(many(300), agents={"pinned": ["depot_part7", "cron_*"]})
     assert {"depot_part7", "cron_add"} <= names(query) and "depot_part8" not in names(query)

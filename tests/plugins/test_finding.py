@@ -339,9 +339,9 @@ async def test_what_is_said_of_cells_follows_their_settings(tmp_path):
 
 
 async def test_an_agent_is_told_its_autonomy_and_what_it_lacks():
-    assert "is asked before a write" in (await preview(autonomy="supervised")).system
+    assert "needs the user's approval" in (await preview(autonomy="supervised")).system
     assert "only read here" in (await preview(autonomy="read-only")).system
-    assert not re.search("before a write|only read here", (await preview(autonomy="full")).system)
+    assert not re.search("user's approval|only read here", (await preview(autonomy="full")).system)
     assert "You have no search" in (await preview(agent="research")).system
 
 

@@ -21,7 +21,7 @@ One sees only what you pass it. With `blocking` its result is the call's. Otherw
 later message: don't poll. Only a result marked "completed" is finished work."""
 _AUTONOMY = {
     "read-only": "You can only read here. If you are asked to change something, say that you can't.",
-    "supervised": "The user is asked before a write. If denied, don't seek another way.",
+    "supervised": "A write needs the user's approval. If denied, don't seek another way.",
 }
 
 IN_THE_BACKGROUND = (

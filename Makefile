@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(shell find bus docs host kernel plugins sandbox -type f -not -path '*/__pycache__/*')
+PIP := $(VENV)/pip.stamp
 DEV := $(VENV)/dev.stamp
 VENDOR := host/_web/viewer/browser/vendor
 PEERS := $(patsubst benchmarks/peer_%.py,$(VENV)/peers/%/stamp,$(wildcard benchmarks/peer_*.py))
@@ -55,31 +56,35 @@ node_modules/stamp: package.json
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# An environment that was there already may have a pip from before dependency groups.
+$(PIP): | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+	touch $@
 
 # A strict editable install links each file, so it is made again when one may have been added.
-$(VENV)/cellbus.stamp: pyproject.toml $(sort $(dir $(SOURCES))) | $(BIN)/pip
+$(VENV)/cellbus.stamp: pyproject.toml $(sort $(dir $(SOURCES))) | $(PIP)
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --editable . --config-settings editable_mode=strict
 	$(BIN)/python -m compileall -q build
 	touch $@
 
 # To time the command as users have it: installed, and with no other packages to look through.
-$(VENV)/peers/cellbus/stamp: pyproject.toml $(SOURCES) | $(BIN)/pip
+$(VENV)/peers/cellbus/stamp: pyproject.toml $(SOURCES) | $(PIP)
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install --quiet .
 	rm -rf build/lib
 	touch $@
 
-$(VENV)/peers/release/stamp: | $(BIN)/pip
+$(VENV)/peers/release/stamp: | $(PIP)
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install --quiet 'git+file://$(CURDIR)@45b9a33'
 	touch $@
 
-$(VENV)/peers/%/stamp: pyproject.toml | $(BIN)/pip
+$(VENV)/peers/%/stamp: pyproject.toml | $(PIP)
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(BIN)/pip --python $(@D)/bin/python install --quiet --group $*
 	touch $@
 
-$(VENV)/%.stamp: pyproject.toml | $(BIN)/pip
+$(VENV)/%.stamp: pyproject.toml | $(PIP)
 	$(BIN)/pip install --quiet --group $*
 	touch $@

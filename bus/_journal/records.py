@@ -8,7 +8,7 @@ import json
 import math
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -237,13 +237,16 @@ class Records:
         )
         return [call_id for (call_id,) in rows]
 
-    def first_call(self, run_id: str, *, kind: str | None = None) -> dict[str, Any]:
+    def first_call(
+        self, run_id: str, *, kind: str | None = None, ignored_kinds: Collection[str] = ()
+    ) -> dict[str, Any]:
         """The fields of the run's first `CallStarted`, or of its own first of that kind."""
         row = self.db.execute(
             "SELECT data FROM entries WHERE run_id = :run AND type = 'call.started' AND (:kind IS NULL"
             " OR json_extract(data, '$.kind') = :kind AND json_extract(data, '$.parent_id') IS NULL)"
+            " AND json_extract(data, '$.kind') NOT IN (SELECT value FROM json_each(:ignored))"
             " ORDER BY seq LIMIT 1",
-            {"run": run_id, "kind": kind},
+            {"run": run_id, "kind": kind, "ignored": dumps([*ignored_kinds])},
         ).fetchone()
         return dict(json.loads(row[0])) if row else {}
 

@@ -49,8 +49,9 @@ def list_runs(
             return
         with read_journal(path) as journal:
             wanted: dict[str, Any] = {"status": status, "tags": inputs.pairs(tags), **times}
+            routine = bookkeeping_kinds()
             rows = [
-                (run, run_row(journal, run), Usage.of(journal.charges(run.id)))
+                (run, run_row(journal, run, routine), Usage.of(journal.charges(run.id)))
                 for run in journal.runs(limit=None if prune else limit, **wanted)
             ]
         if prune:

@@ -1,6 +1,7 @@
 """The replies of the public routes that read runs, and of `cellbus runs --json`. They never change."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -12,9 +13,12 @@ _STREAMED = ("cell.printed", "text.streamed")
 _MAX_EVENTS_OF_A_CALL = 500
 
 
-def run_row(records: Records, run: RunRecord) -> dict[str, Any]:
+def run_row(records: Records, run: RunRecord, routine: Collection[str] = ()) -> dict[str, Any]:
+    """A call of a `routine` kind gives the title only if the run has no other."""
     is_chat = run.tags.get("command") == "chat"  # It may begin with a slash command.
-    first = records.first_call(run.id, kind="agent" if is_chat else None)
+    kind = "agent" if is_chat else None
+    first = records.first_call(run.id, kind=kind, ignored_kinds=routine)
+    first = first or records.first_call(run.id, kind=kind)
     inputs = records.inputs(run.id)
     title = " ".join(filter(None, (first.get(key) for key in ("kind", "name", "summary"))))
     fork = {key: inputs.get(key) for key in ("origin", "forked_at")}

@@ -6,8 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from cellbus import CallTool
+from cellbus.blocking import open_kernel
+from cellbus.kernel import ListHandlers
+
 from servers import model_server, says
-from support import CELLBUS, command, json_lines
+from support import CELLBUS, command, json_lines, toolbox
 
 SHOP = """
 import os, cellbus
@@ -169,6 +173,16 @@ def test_runs_are_filtered_and_pruned():
     )
     assert listed("--prune", "--until", "0s", "--status", "ok") == [good]
     assert listed("--since", "2020-01-01") == [bad]
+
+
+def test_a_run_is_listed_by_its_work_and_not_by_the_bookkeeping_before_that():
+    with open_kernel(toolbox, journal="j.db") as kernel:
+        kernel.call(ListHandlers())
+        with kernel.open_run() as run:
+            run.call(ListHandlers())
+            run.call(CallTool(name="echo", arguments={"value": 1}))
+    listed = json_lines(command("runs", "--json", "--journal", "j.db").stdout)
+    assert [each["title"] for each in listed] == ["tool echo value=1", "catalogue ListHandlers"]
 
 
 def test_pruning_until_an_empty_time_is_refused():

@@ -12,6 +12,7 @@ import os
 import random
 import re
 import signal
+import sqlite3
 import sys
 import tempfile
 import threading
@@ -40,7 +41,7 @@ from wheels import Index
 ROUNDS = 5
 # How far the last round's holdings may be over those of the second and third.
 SLACK = {"MB": 1.15, "objects": 1.02, "MB on disk": 1.3, "files": 1}
-SLACK |= {"descriptors": 1, "threads": 1, "processes": 1}
+SLACK |= {"descriptors": 1, "connections": 1, "threads": 1, "processes": 1}
 STUCK = ["while True: pass", "time.sleep(600)", "tool_call_batched([{'tool': 'hang'}] * 3)"]
 
 
@@ -246,7 +247,12 @@ def holdings(folder):
         "MB on disk": sum(each.lstat().st_size for each in folder.rglob("*")) >> 20,
         "MB": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         >> 20,
-        "descriptors": len(os.listdir("/proc/self/fd")),
+        # SQLite keeps a descriptor for reuse for each of the most readers that it ever had at once,
+        # which is a matter of chance. So the journal's are counted by its connections.
+        "descriptors": sum(
+            each.resolve().name != "j.db" for each in Path("/proc/self/fd").iterdir()
+        ),
+        "connections": sum(type(each) is sqlite3.Connection for each in gc.get_objects()),
         # Not those of the back ends' own pools, which end after ten idle seconds.
         "threads": sum(not re.match("AnyIO|Trio", each.name) for each in threading.enumerate()),
         "processes": len(descendants(os.getpid())),
